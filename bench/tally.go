@@ -19,6 +19,12 @@ func number(body []byte) int       { return int(binary.LittleEndian.Uint64(body)
 func setNumber(body []byte, n int) { binary.LittleEndian.PutUint64(body, uint64(n)) }
 func failsOnce(n int) bool         { return n%100 == 50 }
 
+// A counter has its cache lines to itself, or counting would slow whatever lies beside it.
+type counter struct {
+	atomic.Int64
+	_ [120]byte
+}
+
 // A tally checks off the messages numbered from 0.
 type tally struct {
 	seen, failed     []atomic.Bool

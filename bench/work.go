@@ -55,7 +55,7 @@ func newSource(cl *client, publishers, batch, size int) *source {
 
 // send publishes count more messages, or as many as it has begun within limit.
 func (s *source) send(ctx context.Context, count int, limit time.Duration) (int, time.Duration, error) {
-	var next atomic.Int64
+	var next counter
 	var late atomic.Bool
 	began := time.Now()
 	defer time.AfterFunc(limit, func() { late.Store(true) }).Stop()
@@ -179,7 +179,7 @@ func (t *trial) consume(ctx context.Context, h handler) (_ context.Context, stop
 // flow measures publishing and handling at once. It only counts, because the
 // peers' memory brokers share the body with its publisher.
 func (t *trial) flow(ctx context.Context) error {
-	var arrived atomic.Int64
+	var arrived counter
 	ctx, stop := t.consume(ctx, func([]byte) error { arrived.Add(1); return nil })
 	defer stop()
 	s := newSource(t.client, t.Publishers, t.Batch, t.Body)

@@ -50,7 +50,7 @@ func (c *conn) Stats(ctx context.Context, s *driver.Subscription) (stats driver.
 		return c.onQueue(s, driver.Dead, func(q *queue) {
 			letters := q.length()
 			for _, scan := range q.receivers {
-				letters += len(scan.held) - len(scan.free)
+				letters += scan.hand.count()
 			}
 			stats.DeadLetters = driver.Known(int64(letters))
 		})

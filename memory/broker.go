@@ -62,17 +62,25 @@ func (b *binding) queueFor(m *driver.Message) *queue {
 
 // publish reports whether any queue took m.
 func (t *topic) publish(m *driver.Message) (routed bool) {
-	r := newRecord(m)
+	takers := make([]*queue, 0, 8)
 	for b := range t.indexed().Candidates(m.Key) {
 		if q := b.queueFor(m); q != nil {
-			q.store(&r, time.Time{})
-			routed = true
+			takers = append(takers, q)
 		}
 	}
-	if t.retain > 0 || len(t.snapshots) > 0 {
+	kept := t.retain > 0 || len(t.snapshots) > 0
+	if len(takers) == 1 && !kept {
+		takers[0].storeSole(newDraft(m))
+		return true
+	}
+	r := newRecord(m)
+	for _, q := range takers {
+		q.store(&r, time.Time{})
+	}
+	if kept {
 		t.keep(r)
 	}
-	return routed
+	return len(takers) > 0
 }
 
 func (t *topic) keep(r record) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"container/heap"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -17,10 +18,11 @@ type entry struct {
 	deliveries int
 }
 
-// A queue is one lane of a subscription. Its mutex also guards its receivers.
+// A queue is one lane of a subscription. Its mutex also guards its receivers, but for their hands.
 type queue struct {
 	mu        sync.Mutex
 	ready     fifo
+	page      strings.Builder
 	returned  []entry // handed back; they go first, oldest first
 	unsorted  bool
 	parked    parking
@@ -52,6 +54,22 @@ func (q *queue) push(r *record, notBefore time.Time) {
 func (q *queue) store(r *record, notBefore time.Time) {
 	q.mu.Lock()
 	q.push(r, notBefore)
+	q.mu.Unlock()
+}
+
+// storeSole stores a message that no other queue takes. Such messages leave in
+// the order that they came, so the small ones can share a page.
+func (q *queue) storeSole(d *draft) {
+	if d.size() > pageBytes/16 {
+		q.store(new(d.alone()), time.Time{})
+		return
+	}
+	q.mu.Lock()
+	if q.page.Cap()-q.page.Len() < d.size() {
+		q.page.Reset()
+		q.page.Grow(pageBytes)
+	}
+	q.push(new(d.finish(&q.page)), time.Time{})
 	q.mu.Unlock()
 }
 
@@ -110,7 +128,7 @@ func (q *queue) unacked() []record {
 		entries = append(entries, entry{record: p.record, seq: p.seq})
 	}
 	for _, r := range q.receivers {
-		entries = slices.AppendSeq(entries, r.holding)
+		entries = append(entries, r.hand.list()...)
 	}
 	slices.SortFunc(entries, func(a, b entry) int { return cmp.Compare(a.seq, b.seq) })
 	records := make([]record, len(entries))

@@ -18,8 +18,7 @@ type receiver struct {
 	onClose func()
 
 	window  int
-	held    []entry // by receipt; a free place has seq 0
-	free    []driver.Receipt
+	hand    hand
 	last    uint64 // where a scan ends
 	taken   []record
 	stopped bool
@@ -45,24 +44,20 @@ func (r *receiver) room() int {
 	case r.mode == driver.Scan:
 		return r.window
 	}
-	return r.window - (len(r.held) - len(r.free))
+	return r.hand.room(r.window)
 }
 
 func (r *receiver) wake() {
 	if r.waiting {
 		r.waiting = false
-		select {
-		case r.signal <- struct{}{}:
-		default:
-		}
+		r.nudge()
 	}
 }
 
-func (r *receiver) holding(yield func(entry) bool) {
-	for _, e := range r.held {
-		if e.seq != 0 && !yield(e) {
-			return
-		}
+func (r *receiver) nudge() {
+	select {
+	case r.signal <- struct{}{}:
+	default:
 	}
 }
 
@@ -80,6 +75,7 @@ func (r *receiver) Next(ctx context.Context, buf []driver.Delivery) (int, error)
 	n := len(r.taken)
 	for i := range r.taken {
 		r.taken[i].read(&buf[i].Message)
+		buf[i].Bytes = len(r.taken[i].data)
 	}
 	clear(r.taken)
 	r.taken = r.taken[:0]
@@ -98,7 +94,7 @@ func (r *receiver) await(ctx context.Context) error {
 		}
 		untilDue := q.unpark()
 		switch {
-		case r.mayTake():
+		case r.room() > 0 && r.hasNext():
 			return nil
 		case r.mode == driver.Scan:
 			return io.EOF
@@ -119,22 +115,19 @@ func (r *receiver) await(ctx context.Context) error {
 	}
 }
 
-func (r *receiver) mayTake() bool {
-	return r.q.length() > 0 && r.room() > 0 && (r.mode != driver.Scan || r.q.front().seq <= r.last)
+func (r *receiver) hasNext() bool {
+	return r.q.length() > 0 && (r.mode != driver.Scan || r.q.front().seq <= r.last)
 }
 
 func (r *receiver) take(buf []driver.Delivery) {
-	for i, bytes := 0, 0; i < len(buf) && bytes < driver.MaxBufferBytes && r.mayTake(); i++ {
+	buf = buf[:min(len(buf), r.room())]
+	r.hand.mu.Lock()
+	defer r.hand.mu.Unlock()
+	for i, bytes := 0, 0; i < len(buf) && bytes < driver.MaxBufferBytes && r.hasNext(); i++ {
 		e := r.q.pop()
-		receipt := driver.Receipt(len(r.held))
-		if n := len(r.free); n > 0 {
-			receipt, r.free = r.free[n-1], r.free[:n-1]
-		} else {
-			r.held = append(r.held, entry{})
-		}
-		buf[i].Receipt, buf[i].Redeliveries, buf[i].Routed = receipt, e.deliveries, true
+		buf[i].Redeliveries, buf[i].Routed = e.deliveries, true
 		e.deliveries++
-		r.held[receipt] = e
+		buf[i].Receipt = r.hand.add(e)
 		r.taken = append(r.taken, e.record)
 		bytes += len(e.data)
 	}
@@ -142,22 +135,26 @@ func (r *receiver) take(buf []driver.Delivery) {
 
 func (r *receiver) Settle(receipt driver.Receipt, o driver.Outcome) {
 	q := r.q
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	switch {
-	case r.held == nil: // the session has ended
-		return
-	case o == driver.Ack:
-	case r.mode == driver.Scan: // each message comes once, so it goes back at Close
-		return
-	case o == driver.Bury && q.dead != nil:
-		q.bury(r.held[receipt].record, driver.ReasonExhausted, "the message was too large to copy")
-	default:
-		q.giveBack(r.held[receipt])
+	if o != driver.Ack {
+		if r.mode == driver.Scan { // each message comes once, so it goes back at Close
+			return
+		}
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		defer q.wakeOne()
 	}
-	r.held[receipt] = entry{}
-	r.free = append(r.free, receipt)
-	q.wakeOne()
+	e, wasFull := r.hand.remove(receipt)
+	switch {
+	case e.seq == 0: // the session has ended
+	case o == driver.Ack:
+	case o == driver.Bury && q.dead != nil:
+		q.bury(e.record, driver.ReasonExhausted, "the message was too large to copy")
+	default:
+		q.giveBack(e)
+	}
+	if wasFull {
+		r.nudge()
+	}
 }
 
 func (r *receiver) Resize(window int) {
@@ -187,10 +184,9 @@ func (r *receiver) Close(context.Context) error {
 func (r *receiver) end(cause error) {
 	q := r.q
 	r.cancel(cause)
-	for e := range r.holding {
+	for _, e := range r.hand.empty() {
 		q.giveBack(e)
 	}
-	r.held, r.free = nil, nil
 	q.wakeAll()
 	q.receivers = slices.DeleteFunc(q.receivers, func(other *receiver) bool { return other == r })
 }

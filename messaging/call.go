@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"runtime/debug"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ferry/ferry/messaging/driver"
@@ -19,46 +19,49 @@ type call struct {
 	parent   context.Context
 	deadline time.Time
 
-	mu     sync.Mutex
-	timed  context.Context
-	cancel context.CancelFunc
-	ended  bool
-
+	timer    atomic.Pointer[callTimer]
 	delivery Delivery // here to share the allocation
 }
 
-func (c *call) Deadline() (time.Time, bool) { return c.deadline, true }
-func (c *call) Done() <-chan struct{}       { return c.timer().Done() }
-func (c *call) Err() error                  { return c.timer().Err() }
-
-func (c *call) Value(key any) any {
-	c.mu.Lock()
-	ctx := c.timed // which lets contexts derived from this one attach without a goroutine
-	c.mu.Unlock()
-	if ctx == nil {
-		ctx = c.parent
-	}
-	return ctx.Value(key)
+type callTimer struct {
+	ctx    context.Context
+	cancel context.CancelFunc
 }
 
-func (c *call) timer() context.Context {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.timed == nil {
-		c.timed, c.cancel = context.WithDeadline(c.parent, c.deadline)
-		if c.ended {
-			c.cancel()
+// untimed is the timer of a call that ended without one.
+var untimed = new(callTimer)
+
+func (c *call) Deadline() (time.Time, bool) { return c.deadline, true }
+func (c *call) Done() <-chan struct{}       { return c.timed().Done() }
+func (c *call) Err() error                  { return c.timed().Err() }
+
+func (c *call) Value(key any) any {
+	if t := c.timer.Load(); t != nil && t != untimed {
+		return t.ctx.Value(key) // which lets contexts derived from this one attach without a goroutine
+	}
+	return c.parent.Value(key)
+}
+
+func (c *call) timed() context.Context {
+	for {
+		old := c.timer.Load()
+		if old != nil && old != untimed {
+			return old.ctx
+		}
+		t := new(callTimer)
+		t.ctx, t.cancel = context.WithDeadline(c.parent, c.deadline)
+		if old == untimed {
+			t.cancel()
+		}
+		if !c.timer.CompareAndSwap(old, t) {
+			t.cancel()
 		}
 	}
-	return c.timed
 }
 
 func (c *call) end() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.ended = true
-	if c.cancel != nil {
-		c.cancel()
+	if !c.timer.CompareAndSwap(nil, untimed) {
+		c.timer.Load().cancel()
 	}
 }
 
@@ -79,12 +82,17 @@ var errGoexit = errors.New("the handler ended its goroutine")
 // run calls the handler on msgs. After a failure they are as they were before, whatever the handler changed.
 func (r *runner) run(ctx context.Context, msgs []*driver.Message, now time.Time) {
 	s := r.s
-	ctx, observed := s.bus.telemetry.startProcess(ctx, s.processes, msgs, r.many != nil, now)
-	c := &call{parent: ctx, deadline: now.Add(s.Timeout)}
-	r.originals = slices.Grow(r.originals[:0], len(msgs))[:len(msgs)]
+	if len(r.originals) < len(msgs) {
+		r.originals = append(r.originals, make([]original, len(msgs)-len(r.originals))...)
+	}
 	for i, m := range msgs {
 		r.originals[i].save(m)
 	}
+	if r.many == nil && s.bus.telemetry.mayCarryTrace(r.originals[0].headers) {
+		ctx = s.bus.telemetry.extract(ctx, msgs[0].Headers)
+	}
+	ctx, observed := s.bus.telemetry.startProcess(ctx, s.processes, msgs, r.many != nil, now)
+	c := &call{parent: ctx, deadline: now.Add(s.Timeout)}
 
 	r.err = errGoexit
 	defer func() {

@@ -49,8 +49,7 @@ type job struct {
 	session *session
 	arrived time.Time
 	began   time.Time // when it first went to the handler
-	size    int
-	wanted  bool // the subscription's rule accepts it
+	wanted  bool      // the subscription's rule accepts it
 	// suspect is the fingerprint of a message that may have killed a process, and otherwise empty.
 	suspect string
 	next    *job
@@ -121,12 +120,15 @@ func (c *consumer) accept(from *session, deliveries []driver.Delivery) {
 	now := time.Now()
 	for i := range deliveries {
 		j := jobPool.Get().(*job)
-		j.Delivery, j.session, j.arrived = deliveries[i], from, now
+		j.Delivery = deliveries[i]
+		j.session, j.arrived = from, now
 		if c.s.suspects(&j.Delivery) {
 			j.suspect = fingerprint(&j.Message)
 		}
 		j.wanted = c.s.admitDelivery(&j.Delivery, now)
-		j.size = j.Size()
+		if j.Bytes == 0 {
+			j.Bytes = j.Size()
+		}
 		jobs.push(j)
 	}
 	clear(deliveries)
@@ -134,7 +136,7 @@ func (c *consumer) accept(from *session, deliveries []driver.Delivery) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for j := jobs.pop(); j != nil; j = jobs.pop() {
-		c.bytes += j.size
+		c.bytes += j.Bytes
 		c.backlog.add(j)
 	}
 	c.callWorker()
@@ -158,10 +160,10 @@ func (c *consumer) settle(j *job, f fate) {
 	if f != fateRelease || !c.s.Ordered {
 		j.session.receiver.Settle(j.Receipt, f.outcome())
 	}
-	if c.bytes >= maxHeldBytes && c.bytes-j.size < maxHeldBytes {
+	if c.bytes >= maxHeldBytes && c.bytes-j.Bytes < maxHeldBytes {
 		c.room.Broadcast()
 	}
-	c.bytes -= j.size
+	c.bytes -= j.Bytes
 	*j = job{}
 	jobPool.Put(j)
 }

@@ -2,11 +2,6 @@ package messaging
 
 import (
 	"context"
-	"encoding/binary"
-	"encoding/hex"
-	"math/rand/v2"
-	"strings"
-	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -85,9 +80,9 @@ func (m *Message) Validate() error {
 	case m.OrderingKey != "" && m.HighPriority:
 		return invalidf("HighPriority would let this message overtake others of its OrderingKey; set only one of them")
 	}
-	for i, text := range [...]string{m.ID, m.Key, m.OrderingKey, m.ContentType, m.ContentEncoding, m.CorrelationID, m.AppID} {
-		if text != "" && !fits(text, driver.MaxShortBytes) {
-			return textError(shortFields[i], text, driver.MaxShortBytes)
+	for i, text := range &[...]*string{&m.ID, &m.Key, &m.OrderingKey, &m.ContentType, &m.ContentEncoding, &m.CorrelationID, &m.AppID} {
+		if *text != "" && !fits(*text, driver.MaxShortBytes) {
+			return textError(shortFields[i], *text, driver.MaxShortBytes)
 		}
 	}
 	return validateHeaders(m.Headers)
@@ -130,38 +125,13 @@ func textError(what, text string, limit int) error {
 	return invalidf("%s is not valid UTF-8; encode it, for example as base64", what)
 }
 
-// newID returns a version 7 UUID. The usual libraries take a process-wide lock
-// and read the system's generator for each one; an ID need only be unique.
-func newID(now time.Time) string {
-	var id [16]byte
-	binary.BigEndian.PutUint64(id[:8], uint64(now.UnixMilli())<<16|0x7000|rand.Uint64()>>52)
-	binary.BigEndian.PutUint64(id[8:], 1<<63|rand.Uint64()>>2)
-	text := hex.AppendEncode(make([]byte, 0, 36), id[:4])
-	for _, group := range [...][]byte{id[4:6], id[6:8], id[8:10], id[10:]} {
-		text = hex.AppendEncode(append(text, '-'), group)
-	}
-	block := idBlocks.Get().(*strings.Builder)
-	defer idBlocks.Put(block)
-	if block.Cap()-block.Len() < len(text) {
-		block.Reset()
-		block.Grow(16 * len(text))
-	}
-	block.Write(text)
-	return block.String()[block.Len()-len(text):]
-}
-
-// idBlocks lets sixteen IDs share an allocation. A Builder never changes what it has returned.
-var idBlocks = sync.Pool{New: func() any { return new(strings.Builder) }}
-
-// store fills in the stored form of a message that is published now.
-func (m *Message) store(dst *driver.Message, now time.Time) {
-	*dst = driver.Message{
-		ID: m.ID, Key: m.Key, OrderingKey: m.OrderingKey, Headers: m.Headers, Body: m.Body,
-		ContentType: m.ContentType, ContentEncoding: m.ContentEncoding, CorrelationID: m.CorrelationID, AppID: m.AppID,
-		HighPriority: m.HighPriority, PublishedAt: now,
-	}
+// store fills in dst, which is zero, with the stored form of a message that is published now.
+func (m *Message) store(dst *driver.Message, now time.Time, ids *idMaker) {
+	dst.ID, dst.Key, dst.OrderingKey, dst.Headers, dst.Body = m.ID, m.Key, m.OrderingKey, m.Headers, m.Body
+	dst.ContentType, dst.ContentEncoding, dst.CorrelationID, dst.AppID = m.ContentType, m.ContentEncoding, m.CorrelationID, m.AppID
+	dst.HighPriority, dst.PublishedAt = m.HighPriority, now
 	if m.ID == "" {
-		dst.ID = newID(now)
+		dst.ID = ids.next(now)
 	}
 	if m.Delay > 0 {
 		dst.NotBefore = now.Add(m.Delay)
@@ -171,14 +141,10 @@ func (m *Message) store(dst *driver.Message, now time.Time) {
 	}
 }
 
-// deliver fills in the form of m that a handler gets. They share headers and body.
+// deliver fills in dst, which is zero, with the form of m that a handler gets. They share headers and body.
 func (s *subscription) deliver(dst *Delivery, m *driver.Message) {
-	*dst = Delivery{
-		Message: Message{
-			ID: m.ID, Key: m.Key, OrderingKey: m.OrderingKey, Headers: m.Headers, Body: m.Body,
-			ContentType: m.ContentType, ContentEncoding: m.ContentEncoding, CorrelationID: m.CorrelationID, AppID: m.AppID,
-			HighPriority: m.HighPriority,
-		},
-		Topic: s.Topic.Name, Subscription: s.Name, Attempt: m.Attempts + 1, PublishedAt: m.PublishedAt, ExpiresAt: m.ExpiresAt,
-	}
+	dst.ID, dst.Key, dst.OrderingKey, dst.Headers, dst.Body = m.ID, m.Key, m.OrderingKey, m.Headers, m.Body
+	dst.ContentType, dst.ContentEncoding, dst.CorrelationID, dst.AppID = m.ContentType, m.ContentEncoding, m.CorrelationID, m.AppID
+	dst.HighPriority, dst.PublishedAt, dst.ExpiresAt = m.HighPriority, m.PublishedAt, m.ExpiresAt
+	dst.Topic, dst.Subscription, dst.Attempt = s.Topic.Name, s.Name, m.Attempts+1
 }

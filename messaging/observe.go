@@ -61,11 +61,8 @@ func (t *telemetry) startSend(ctx context.Context, op *operation, msgs []driver.
 	return ctx, o
 }
 
-// startProcess gives a handler its context: a child of the publisher's span or, for a batch, linked to each.
+// startProcess gives a handler its context: a child of the span in ctx or, for a batch, linked to each publisher's.
 func (t *telemetry) startProcess(ctx context.Context, op *operation, msgs []*driver.Message, batch bool, now time.Time) (context.Context, *observation) {
-	if !batch {
-		ctx = t.extract(ctx, msgs[0].Headers)
-	}
 	o := t.observe(op, len(msgs), now)
 	if o == nil {
 		return ctx, nil

@@ -84,11 +84,14 @@ func withTrace(headers, fields map[string]string) map[string]string {
 	return merged
 }
 
+// mayCarryTrace tells from a message's header names and values whether extract
+// could find anything. Looking through a few costs less than looking two up.
+func (t *telemetry) mayCarryTrace(headers []string) bool {
+	return !t.w3c || slices.ContainsFunc(headers, isTraceHeader)
+}
+
 // extract adds the trace and baggage in headers to ctx.
 func (t *telemetry) extract(ctx context.Context, headers map[string]string) context.Context {
-	if t.w3c && headers[headerTraceParent] == "" && headers[headerBaggage] == "" {
-		return ctx
-	}
 	return t.propagator.Extract(ctx, propagation.MapCarrier(headers))
 }
 

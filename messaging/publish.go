@@ -97,17 +97,26 @@ func refuse(msgs []Message, err error) error {
 	return &PublishError{results}
 }
 
-var storedPool = sync.Pool{New: func() any { return new([]driver.Message) }}
+// A desk is the memory of a Publish, which later ones use again.
+type desk struct {
+	stored []driver.Message
+	ids    idMaker
+}
+
+var desks = sync.Pool{New: func() any { return new(desk) }}
 
 func (b *Bus) publish(ctx context.Context, to *destination, msgs []Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}
-	pooled := storedPool.Get().(*[]driver.Message)
-	stored := slices.Grow((*pooled)[:0], len(msgs))[:len(msgs)]
+	d := desks.Get().(*desk)
+	if cap(d.stored) < len(msgs) {
+		d.stored = make([]driver.Message, len(msgs))
+	}
+	stored := d.stored[:len(msgs)]
 	now := time.Now()
 	for i := range msgs {
-		msgs[i].store(&stored[i], now)
+		msgs[i].store(&stored[i], now, &d.ids)
 	}
 	ctx, observed := b.telemetry.startSend(ctx, to.sends, stored, now)
 
@@ -130,8 +139,7 @@ func (b *Bus) publish(ctx context.Context, to *destination, msgs []Message) erro
 
 	observed.end(ctx, err)
 	clear(stored)
-	*pooled = stored
-	storedPool.Put(pooled)
+	desks.Put(d)
 	return err
 }
 

@@ -33,8 +33,10 @@ type telemetry struct {
 	propagator propagation.TextMapPropagator
 	w3c        bool // the propagator is the default, whose headers are known
 	tracer     trace.Tracer
-	// tracing and metering report whether a provider is listening, so that nothing is built for nobody.
-	tracing, metering func() bool
+	tracers    trace.TracerProvider
+	meters     metric.MeterProvider
+	// Nothing is built for a provider that does not listen.
+	traced, metered audience
 
 	sent, consumed, retries, deadLetters, filteredOut, reconnects metric.Int64Counter
 	sendDuration, processDuration, age                            metric.Float64Histogram
@@ -46,7 +48,7 @@ func newTelemetry(o *options) (*telemetry, error) {
 	t := &telemetry{
 		system: o.driver.System(), propagator: o.propagator, w3c: o.propagator == nil,
 		tracer:  tracers.Tracer(instrumentation, trace.WithSchemaURL(semconv.SchemaURL)),
-		tracing: listening(tracers, otel.GetTracerProvider), metering: listening(meters, otel.GetMeterProvider),
+		tracers: tracers, meters: meters, traced: audienceOf(tracers), metered: audienceOf(meters),
 	}
 	if t.w3c {
 		t.propagator = w3c
@@ -54,20 +56,36 @@ func newTelemetry(o *options) (*telemetry, error) {
 	return t, t.makeInstruments(meters.Meter(instrumentation, metric.WithSchemaURL(semconv.SchemaURL)))
 }
 
-// listening returns a test of whether p records anything. OpenTelemetry's API
-// has no such test for a provider, so this one goes by the package of its type.
-func listening[P comparable](p P, global func() P) func() bool {
-	kind := reflect.TypeOf(p)
+// An audience tells whether a provider records anything.
+type audience uint8
+
+const (
+	nobody audience = iota
+	somebody
+	awaited // the global placeholder, until the program sets a provider
+)
+
+// audienceOf goes by the package of the provider's type, since OpenTelemetry's API has no such test.
+func audienceOf[P any](provider P) audience {
+	kind := reflect.TypeOf(provider)
 	if kind.Kind() == reflect.Pointer {
 		kind = kind.Elem()
 	}
 	switch pkg, ours := strings.CutPrefix(kind.PkgPath(), "go.opentelemetry.io/otel/"); {
-	case ours && pkg == "internal/global": // the placeholder, until the program sets a provider
-		return func() bool { return global() != p }
+	case ours && pkg == "internal/global":
+		return awaited
 	case ours && strings.HasSuffix(pkg, "/noop"):
-		return func() bool { return false }
+		return nobody
 	}
-	return func() bool { return true }
+	return somebody
+}
+
+func (t *telemetry) tracing() bool {
+	return t.traced == somebody || t.traced == awaited && otel.GetTracerProvider() != t.tracers
+}
+
+func (t *telemetry) metering() bool {
+	return t.metered == somebody || t.metered == awaited && otel.GetMeterProvider() != t.meters
 }
 
 func (t *telemetry) makeInstruments(m metric.Meter) error {

@@ -164,7 +164,7 @@ func (w *worker) finish() {
 	}
 	bytes := 0
 	for i, j := range w.jobs {
-		bytes += j.size
+		bytes += j.Bytes
 		if f := w.fates[i]; f == fateWait || f == fateDead {
 			c.busy.Go(func() { c.carryOut(j, f) })
 		} else {

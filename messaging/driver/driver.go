@@ -176,6 +176,8 @@ type Delivery struct {
 	// Routed is set when an exact rule in the broker chose this message, so the
 	// core need not and will not apply the subscription's rule.
 	Routed bool
+	// Bytes is about what the message takes, or 0 to leave it to [Message.Size], which is slower.
+	Bytes int
 }
 
 // Uncounted is a Redeliveries of "at least one".
