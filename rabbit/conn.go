@@ -155,30 +155,35 @@ type lazy[T interface{ alive() bool }] struct {
 
 type attempt[T any] struct {
 	done  chan struct{}
+	ended atomic.Bool // cheaper to test than done
 	value T
 	err   error
 }
 
-func (a *attempt[T]) ended() bool {
-	select {
-	case <-a.done:
-		return true
-	default:
-		return false
+func (a *attempt[T]) end(value T, err error) {
+	a.value, a.err = value, err
+	a.ended.Store(true)
+	close(a.done)
+}
+
+// peek returns the value if it is open.
+func (z *lazy[T]) peek() (value T, ok bool) {
+	if a := z.current.Load(); a != nil && a.ended.Load() && a.err == nil && a.value.alive() {
+		return a.value, true
 	}
+	return value, false
 }
 
 func (z *lazy[T]) get(ctx context.Context, c *conn, open func() (T, error)) (T, error) {
 	var none T
 	a := z.current.Load()
-	if a == nil || a.ended() {
+	if a == nil || a.ended.Load() {
 		if a != nil && a.err == nil && a.value.alive() {
 			return a.value, nil
 		}
 		next := &attempt[T]{done: make(chan struct{})}
-		if z.current.CompareAndSwap(a, next) && !c.spawn(func() { defer close(next.done); next.value, next.err = open() }) {
-			next.err = errClosed
-			close(next.done)
+		if z.current.CompareAndSwap(a, next) && !c.spawn(func() { next.end(open()) }) {
+			next.end(none, errClosed)
 		}
 		a = z.current.Load()
 	}

@@ -22,7 +22,7 @@ type outlet struct {
 	lastTag uint64
 
 	mu      sync.Mutex
-	flights map[*flight]struct{} // the mandatory ones that a caller waits for
+	flights []*flight // the mandatory ones that a caller waits for
 
 	ended chan struct{}
 	cause *amqp.Error // set before ended is closed
@@ -33,6 +33,7 @@ type flight struct {
 	outlet   *outlet
 	exchange string
 	first    int // the index in the call of tickets[0]
+	place    int // in outlet.flights
 	weight   int64
 	tickets  []ticket
 	single   [1]ticket
@@ -51,7 +52,7 @@ func openOutlet(c *conn, l *link) (*outlet, error) {
 	if err != nil {
 		return nil, err
 	}
-	o := &outlet{conn: c, ch: ch, encoder: newEncoder(l.Config.FrameSize), flights: map[*flight]struct{}{}, ended: make(chan struct{})}
+	o := &outlet{conn: c, ch: ch, encoder: newEncoder(l.Config.FrameSize), ended: make(chan struct{})}
 	closes := ch.NotifyClose(make(chan *amqp.Error, 1))
 	if err := ch.Confirm(false); err != nil {
 		return nil, err
@@ -83,7 +84,7 @@ func (o *outlet) record(r *amqp.Return) {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for f := range o.flights {
+	for _, f := range o.flights {
 		for i := range f.tickets {
 			if t := &f.tickets[i]; t.id == id && t.key == r.RoutingKey && f.exchange == r.Exchange {
 				t.returned = true
@@ -104,7 +105,7 @@ func (o *outlet) launch(c *call, first, n int, weight int64) *flight {
 			f.tickets[i].id, f.tickets[i].key = m.ID, c.to.key(m)
 		}
 		o.mu.Lock()
-		o.flights[f] = struct{}{}
+		f.place, o.flights = len(o.flights), append(o.flights, f)
 		o.mu.Unlock()
 	}
 	o.sending.Lock()
@@ -185,14 +186,22 @@ func (o *outlet) report(c *call, f *flight, gaveUp error) {
 	if !c.to.mandatory {
 		return
 	}
-	o.mu.Lock()
-	delete(o.flights, f)
-	o.mu.Unlock()
+	o.forget(f)
 	for i := range f.tickets {
 		if f.tickets[i].returned {
 			c.fail(f.first+i, driver.NotSent(o.nowhere(&c.to)))
 		}
 	}
+}
+
+// forget takes a flight off the list, by moving the last to its place.
+func (o *outlet) forget(f *flight) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	n := len(o.flights) - 1
+	last := o.flights[n]
+	o.flights[f.place], last.place = last, f.place
+	o.flights[n], o.flights = nil, o.flights[:n]
 }
 
 func (o *outlet) nowhere(a *address) error {

@@ -25,7 +25,7 @@ const (
 	// It also works harder for each message the more it has unconfirmed. So calls
 	// take turns of turnMessages on one channel for each turnMessages that are
 	// under way, up to maxStripes, and so do the flights of one large call.
-	turnMessages, maxStripes = 16, 32
+	turnMessages, maxStripes = 32, 32
 )
 
 // A publisher sends messages from its callers' own goroutines, without waiting
@@ -57,9 +57,12 @@ func (p *publisher) connect(ctx context.Context) (*sender, error) {
 	if err := p.conn.interrupted(ctx); err != nil {
 		return nil, err
 	}
-	s, err := p.current.get(ctx, p.conn, p.dial)
-	if err != nil {
-		return nil, err
+	s, ok := p.current.peek()
+	if !ok {
+		var err error
+		if s, err = p.current.get(ctx, p.conn, p.dial); err != nil {
+			return nil, err
+		}
 	}
 	if reason := s.alarm.Load(); reason != nil {
 		return nil, unavailable("the broker is blocking publishers: %s", *reason)
@@ -82,8 +85,8 @@ func (p *publisher) outlet(ctx context.Context, exchange string, stripe int) (*o
 		return nil, err
 	}
 	slot := &s.outlets[(p.slots[exchange]+stripe*(len(p.slots)+1))%len(s.outlets)]
-	if a := slot.current.Load(); a != nil && a.ended() && a.err == nil && a.value.alive() {
-		return a.value, nil // spares the closure below
+	if o, ok := slot.peek(); ok {
+		return o, nil // spares the closure below
 	}
 	return slot.get(ctx, p.conn, func() (*outlet, error) { return openOutlet(p.conn, s.link) })
 }
@@ -168,7 +171,7 @@ type call struct {
 func (c *call) fail(i int, err error) { c.errs.set(len(c.msgs), i, err) }
 
 func (p *publisher) send(ctx context.Context, to address, msgs []driver.Message) []error {
-	stripes := min(p.running.Add(int64(len(msgs)))/turnMessages+1, maxStripes)
+	stripes := min((p.running.Add(int64(len(msgs)))-1)/turnMessages+1, maxStripes)
 	defer p.running.Add(-int64(len(msgs)))
 	// Ordering keys stay on one channel, also behind messages whose caller gave up.
 	free := !hasOrderingKey(msgs)

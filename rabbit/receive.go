@@ -132,12 +132,11 @@ func (r *receiver) accept(d *amqp.Delivery, shed bool) (full bool) {
 	decode(&in, d, r.lane.Lane)
 	// What comes through the default exchange was sent to this queue by name.
 	in.Routed = d.Exchange == "" || r.graph.ExactFor(d.Headers)
-	size := in.Size()
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.ledger.add(d.DeliveryTag)
-	r.meanSize += (size - r.meanSize) / 8
+	r.meanSize += (in.Bytes - r.meanSize) / 8
 	switch {
 	case r.stopped || r.closing: // it goes back with the channel
 		return false
@@ -155,7 +154,7 @@ func (r *receiver) accept(d *amqp.Delivery, shed bool) (full bool) {
 		clear(r.buffer[n:])
 		r.buffer, r.head = r.buffer[:n], 0
 	}
-	r.buffer, r.bytes = append(r.buffer, in), r.bytes+size
+	r.buffer, r.bytes = append(r.buffer, in), r.bytes+in.Bytes
 	if r.mode == driver.Once {
 		signal(r.work)
 	} else if r.starved {
@@ -193,7 +192,7 @@ func (r *receiver) take(buf []driver.Delivery) (int, error) {
 		signal(r.room)
 	}
 	for i := range n {
-		r.bytes -= buf[i].Size()
+		r.bytes -= buf[i].Bytes
 	}
 	clear(r.buffer[r.head : r.head+n])
 	r.head += n

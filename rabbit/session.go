@@ -17,6 +17,9 @@ const (
 	// linger is how long a verdict waits for others to share its frame. To a quorum
 	// queue each frame is a write to its log.
 	linger = 10 * time.Millisecond
+	// lull is a gap between verdicts so long that few would share a frame. The
+	// next then goes at once, when the queue is likely to be idle.
+	lull = 2 * time.Millisecond
 	// settleTime is how long a consumer with a reduced prefetch lasts at least.
 	settleTime = 250 * time.Millisecond
 	// holdBack bounds a pause in reading. The broker drops a link that takes nothing for 30 s.
@@ -125,6 +128,7 @@ func (s *session) serve() error {
 		}
 		s.mu.Lock()
 		closing, decided, spare := s.closing, s.ledger.decided, s.flushAt
+		alone := decided == 1 && s.ledger.held() == 0
 		s.mu.Unlock()
 		if closing {
 			return s.finish()
@@ -133,7 +137,7 @@ func (s *session) serve() error {
 		if err := s.steer(); err != nil {
 			return err
 		}
-		if due {
+		if due || alone && time.Since(s.lastSent) > lull {
 			spare = 0
 		} else if !lingering && decided > 0 {
 			lingering = true

@@ -34,6 +34,7 @@ type socket struct {
 
 	mu     sync.Mutex
 	queued [][]byte
+	writes int // the calls that queued holds
 	err    error
 	wake   chan struct{}
 	closed chan struct{}
@@ -81,6 +82,7 @@ func (s *socket) Write(p []byte) (int, error) {
 	if len(s.queued) == 0 {
 		signal(s.wake)
 	}
+	s.writes++
 	for rest := p; len(rest) > 0; {
 		if len(s.queued) == 0 || len(s.queued[len(s.queued)-1]) == chunkBytes {
 			s.queued = append(s.queued, chunks.Get().(*[chunkBytes]byte)[:0])
@@ -95,14 +97,17 @@ func (s *socket) Write(p []byte) (int, error) {
 // send writes what is queued until the socket fails or is closed.
 func (s *socket) send() {
 	var batch [][]byte
-	for {
+	for busy := false; ; {
 		select {
 		case <-s.wake:
 		case <-s.closed:
 			return
 		}
-		runtime.Gosched() // goroutines that are ready to write can join this batch
+		if busy { // goroutines that are ready to write can join this batch; a lone one would only wait
+			runtime.Gosched()
+		}
 		s.mu.Lock()
+		busy, s.writes = s.writes > 1, 0
 		batch, s.queued = s.queued, batch[:0]
 		s.mu.Unlock()
 		for i, chunk := range batch {

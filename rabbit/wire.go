@@ -105,9 +105,12 @@ func decode(out *driver.Delivery, d *amqp.Delivery, lane driver.Lane) {
 	if lane == driver.Dead {
 		moved = brokerDeath(m, d.Headers)
 	}
+	out.Bytes = m.Size()
 	for name, value := range d.Headers {
 		if name != "x-death" { // hidden anyway, and costly to put into text
-			m.SetHeader(name, bind.Text(value))
+			text := bind.Text(value)
+			m.SetHeader(name, text)
+			out.Bytes += len(name) + len(text)
 		}
 	}
 	if m.Death == nil {
