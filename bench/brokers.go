@@ -103,7 +103,8 @@ func (b *brokers) startEmulator(ctx context.Context) error {
 		return nil
 	}
 	log.Print("Starting the Pub/Sub emulator")
-	s, err := pubsubfake.StartEmulator()
+	// Java's own choice, as the emulator ships. The collector that tests use stops for a fifth of a second in most samples.
+	s, err := pubsubfake.StartEmulatorWith("-XX:-UseSerialGC -XX:+UseG1GC")
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"math"
 	"runtime"
+	"sync"
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
@@ -84,15 +85,30 @@ func countPubSub(ctx context.Context, c *cell) (int, error) {
 		return 0, err
 	}
 	defer func() { note(conn.Close()) }()
-	for seen := map[int]bool{}; ; {
-		msgs, err := c.pull(ctx, pb.NewSubscriberClient(conn))
-		if len(msgs) == 0 {
-			return len(seen), err
+	var (
+		mu   sync.Mutex
+		seen = map[int]bool{}
+	)
+	subs := pb.NewSubscriberClient(conn)
+	err = workers(ctx, 4, func(ctx context.Context, _ int) error {
+		for {
+			msgs, err := c.pull(ctx, subs)
+			if len(msgs) == 0 {
+				return err
+			}
+			req := &pb.AcknowledgeRequest{Subscription: c.subscriptionPath()}
+			mu.Lock()
+			for _, m := range msgs {
+				seen[number(m.Message.Data)], req.AckIds = true, append(req.AckIds, m.AckId)
+			}
+			mu.Unlock()
+			// The emulator's pulls slow down with each message that is not acked.
+			if _, err := subs.Acknowledge(ctx, req); err != nil {
+				return err
+			}
 		}
-		for _, m := range msgs {
-			seen[number(m.Message.Data)] = true
-		}
-	}
+	})
+	return len(seen), err
 }
 
 func openGoogle(ctx context.Context, c *cell) (*client, error) {

@@ -10,7 +10,6 @@ import (
 type entry struct {
 	driver.Delivery
 	source *source
-	size   int
 }
 
 // A fifo is a queue of entries that uses its memory again.

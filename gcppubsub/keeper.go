@@ -145,6 +145,7 @@ func (r *receiver) linger() {
 	case <-r.urgent:
 	case <-r.fetching.Done():
 	case <-time.After(idleAckLinger):
+		return
 	}
 	time.Sleep(ackLinger)
 }

@@ -20,7 +20,7 @@ func (r *receiver) parks(s *source, m *wire.Received) bool {
 // park sets aside a message that is due after wait, or reports false if the
 // core should have it. The caller holds mu.
 func (r *receiver) park(e *entry, l lease, attempt int, wait time.Duration) bool {
-	roomy := r.mode == driver.Stream && r.asideCount < driver.MaxWindow && r.asideBytes+e.size <= driver.MaxBufferBytes/2
+	roomy := r.mode == driver.Stream && r.asideCount < driver.MaxWindow && r.asideBytes+e.Bytes <= driver.MaxBufferBytes/2
 	switch {
 	case wait <= holdLimit && roomy:
 		r.hold(*e, l, wait)
@@ -38,12 +38,12 @@ func (r *receiver) park(e *entry, l lease, attempt int, wait time.Duration) bool
 
 func (r *receiver) hold(e entry, l lease, wait time.Duration) {
 	r.asideCount++
-	r.asideBytes += e.size
+	r.asideBytes += e.Bytes
 	l.timer = time.AfterFunc(wait, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.asideCount--
-		r.asideBytes -= e.size
+		r.asideBytes -= e.Bytes
 		switch _, held := r.leases[e.Receipt]; {
 		case !held:
 		case r.stopped:

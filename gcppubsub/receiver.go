@@ -266,7 +266,7 @@ func (r *receiver) take(buf []driver.Delivery) int {
 	for ; n < len(buf) && r.ready.len() > 0; n++ {
 		e := r.ready.front()
 		buf[n] = e.Delivery
-		r.readyBytes -= e.size
+		r.readyBytes -= e.Bytes
 		r.ready.pop()
 	}
 	if n > 0 {
@@ -301,7 +301,7 @@ func (r *receiver) admit(s *source, msgs []wire.Received, leased time.Duration) 
 			l.fields, l.body = m.Fields, m.Body
 		}
 		r.last++
-		e := entry{Delivery: r.deliveryOf(s, m), source: s, size: len(m.Fields) + len(m.Body)}
+		e := entry{Delivery: r.deliveryOf(s, m), source: s}
 		if r.parks(s, m) {
 			if wait := m.NotBefore.Sub(now); wait > 0 && r.park(&e, l, m.Attempt, wait) {
 				parked++
@@ -316,6 +316,7 @@ func (r *receiver) admit(s *source, msgs []wire.Received, leased time.Duration) 
 
 func (r *receiver) deliveryOf(s *source, m *wire.Received) driver.Delivery {
 	d := driver.Delivery{Message: m.Message, Receipt: r.last, Redeliveries: max(m.Attempt-1, 0), Routed: s.trust.covers(m.Marked)}
+	d.Bytes = len(m.Fields) + len(m.Body)
 	switch {
 	case r.parks(s, m) && m.NotBefore.Sub(m.StoredAt) > holdLimit:
 		d.Redeliveries = max(d.Redeliveries-1, 0) // the return from parking
@@ -330,7 +331,7 @@ func (r *receiver) deliveryOf(s *source, m *wire.Received) driver.Delivery {
 // offer makes a leased message available to Next. The caller holds mu.
 func (r *receiver) offer(e *entry) {
 	r.ready.push(e)
-	r.readyBytes += e.size
+	r.readyBytes += e.Bytes
 	e.source.held++
 	if r.ready.len() == 1 {
 		signal(r.arrived)
@@ -405,7 +406,7 @@ func (r *receiver) stopFetchers() {
 // giveBack releases a message that is leaving ready. The caller holds mu.
 func (r *receiver) giveBack(e *entry) {
 	e.source.held--
-	r.readyBytes -= e.size
+	r.readyBytes -= e.Bytes
 	r.finish(e.Receipt, release)
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -175,37 +174,4 @@ func (r *runner) errorOf(i int) error {
 		}
 	}
 	return r.err
-}
-
-// An original remembers the parts of a message that a handler can change in
-// place. Reusing it spares an allocation for each message that succeeds.
-type original struct {
-	body    []byte
-	headers []string // name, value, name, value
-}
-
-func (o *original) save(m *driver.Message) {
-	o.body = append(o.body, m.Body...)
-	for name, value := range m.Headers {
-		o.headers = append(o.headers, name, value)
-	}
-}
-
-func (o *original) restore(m *driver.Message) {
-	m.Body, o.body = o.body, nil
-	if m.Headers != nil {
-		m.Headers = make(map[string]string, len(o.headers)/2)
-		for pair := range slices.Chunk(o.headers, 2) {
-			m.Headers[pair[0]] = pair[1]
-		}
-	}
-}
-
-func (o *original) reset() {
-	const keep = 512 << 10 // an idle worker must not pin a large body
-	if cap(o.body) > keep {
-		o.body = nil
-	}
-	clear(o.headers)
-	o.body, o.headers = o.body[:0], o.headers[:0]
 }

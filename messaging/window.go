@@ -56,6 +56,6 @@ func (w *window) observe(messages, bytes int, took time.Duration) (change int) {
 		return 0
 	}
 	before := w.size
-	w.size = min(max(1<<bits.Len(uint(want))/2, w.least), w.most, 16*before)
+	w.size = min(max(1<<bits.Len(uint(want))/2, w.least), w.most)
 	return w.size - before
 }

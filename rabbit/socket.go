@@ -96,7 +96,7 @@ func (s *socket) Write(p []byte) (int, error) {
 
 // send writes what is queued until the socket fails or is closed.
 func (s *socket) send() {
-	var batch [][]byte
+	var batch, vector, unsent net.Buffers
 	for busy := false; ; {
 		select {
 		case <-s.wake:
@@ -110,10 +110,12 @@ func (s *socket) send() {
 		busy, s.writes = s.writes > 1, 0
 		batch, s.queued = s.queued, batch[:0]
 		s.mu.Unlock()
+		vector = append(vector[:0], batch...) // WriteTo consumes its own list
+		unsent = vector
+		if _, err := unsent.WriteTo(s.conn); err != nil {
+			return // the reader fails too, once it has read why the broker hung up
+		}
 		for i, chunk := range batch {
-			if _, err := s.conn.Write(chunk); err != nil {
-				return // the reader fails too, once it has read why the broker hung up
-			}
 			chunks.Put((*[chunkBytes]byte)(chunk[:chunkBytes]))
 			batch[i] = nil
 		}

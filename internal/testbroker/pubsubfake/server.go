@@ -74,7 +74,12 @@ func SharedPstest(t testing.TB) *Server {
 
 // StartEmulator starts a private emulator, which the caller must close. The
 // error is a [testbroker.MissingError] if it is not installed.
-func StartEmulator() (*Server, error) { return guardAndOwn(startEmulator("")) }
+func StartEmulator() (*Server, error) { return StartEmulatorWith("") }
+
+// StartEmulatorWith is [StartEmulator] with options for Java.
+func StartEmulatorWith(javaOptions string) (*Server, error) {
+	return guardAndOwn(startEmulator(javaOptions))
+}
 
 // StartPstest starts a private pstest, which the caller must close.
 func StartPstest() (*Server, error) { return guardAndOwn(startPstest()) }
