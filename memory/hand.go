@@ -7,8 +7,8 @@ import (
 	"github.com/ferry/ferry/messaging/driver"
 )
 
-// A hand holds a receiver's unsettled entries. It has a mutex of its own, taken
-// after the queue's, so that acks do not contend with publishers.
+// A hand holds a receiver's unsettled entries. It has a cache line and a mutex of
+// its own, taken after the queue's, so that acks do not contend with publishers.
 type hand struct {
 	mu      sync.Mutex
 	entries []entry // by receipt

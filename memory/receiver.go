@@ -18,7 +18,7 @@ type receiver struct {
 	onClose func()
 
 	window  int
-	hand    hand
+	hand    *hand
 	last    uint64 // where a scan ends
 	taken   []record
 	stopped bool
@@ -27,7 +27,7 @@ type receiver struct {
 }
 
 func (q *queue) attach(opts driver.ReceiveOptions) *receiver {
-	r := &receiver{q: q, mode: opts.Mode, window: opts.Window, signal: make(chan struct{}, 1)}
+	r := &receiver{q: q, mode: opts.Mode, window: opts.Window, hand: new(hand), signal: make(chan struct{}, 1)}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	q.mu.Lock()
 	defer q.mu.Unlock()
