@@ -2,6 +2,7 @@
 # make lint   run golangci-lint on all code
 # make features   write docs/features.md from a conformance run on every broker
 # make schema   write docs/ferry.schema.json from the config struct
+# make bench   measure Ferry beside its peers; make figures then writes the results into the docs
 # make chaos   run the long fault run, then the memory runs; SEED=2 varies the first
 #
 # RACE=1 adds the race detector, PKGS narrows the packages, and TESTFLAGS goes
@@ -19,7 +20,7 @@ POSTGRES := $(shell command -v postgres) $(wildcard /usr/lib/postgresql/*/bin/po
 install = micromamba create --quiet --yes --prefix "$(CURDIR)/$(1)" --override-channels --channel conda-forge $(2) \
 	|| { rm -rf "$(1)"; exit 1; }
 
-.PHONY: bench test lint schema features chaos brokers
+.PHONY: bench figures test lint schema features chaos brokers
 .NOTPARALLEL:
 
 # If an install fails, the tests that need it say so: as a skip, or in CI as a failure.
@@ -46,6 +47,9 @@ schema:
 
 bench: .cache/rabbitmq-4.2.5
 	cd bench && go run . -json ../.cache/bench.json -svg ../.cache/bench.svg $(BENCHFLAGS)
+
+figures:
+	cd bench && go run . -run '^$$' -update -json ../.cache/bench.json -svg ../docs/performance.svg -pages ../README.md,../docs/performance.md
 
 # CI=true fails a missing broker, which would otherwise be skipped.
 chaos: export CI := true

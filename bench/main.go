@@ -26,12 +26,13 @@ import (
 var (
 	only     = flag.String("run", "", "measure only the cells whose `name`, set/broker/scenario/client, matches this regular expression")
 	list     = flag.Bool("list", false, "print the names of the cells, and measure nothing")
-	rounds   = flag.Int("rounds", 3, "samples of each cell")
+	rounds   = flag.Int("rounds", 0, "samples of each cell, in place of its own number")
 	scale    = flag.Float64("scale", 1, "multiplies every cell's time and message count")
 	profiles = flag.String("profile", "", "write CPU and allocation profiles of Ferry's cells to this `folder`")
 	jsonPath = flag.String("json", "", "write the results to this `file`")
 	update   = flag.Bool("update", false, "keep the -json file's results for the scenarios that this run leaves out")
 	svgPath  = flag.String("svg", "", "draw the chart in this `file`")
+	pages    = flag.String("pages", "", "write the marked tables of these comma-separated Markdown `files`")
 	before   = flag.String("before", "", "an earlier build of this `program`, whose Ferry runs as one more client")
 	amqpURL  = flag.String("rabbit", "", "the amqp:// `URL` of a disposable broker, to use in place of a private node")
 	emulator = flag.String("emulator", "", "the `host:port` of a running emulator, to use in place of a private one")
@@ -95,7 +96,11 @@ func run(ctx context.Context) error {
 		printResult(s, res)
 	}
 	r.judge()
-	return errors.Join(append(failures, r.write(*jsonPath, *svgPath))...)
+	failures = append(failures, r.write(*jsonPath, *svgPath))
+	for page := range strings.FieldsFuncSeq(*pages, func(c rune) bool { return c == ',' }) {
+		failures = append(failures, r.rewrite(page))
+	}
+	return errors.Join(failures...)
 }
 
 // choose returns the scenarios with only the clients that pattern matches.
@@ -129,7 +134,7 @@ const earlier = "-before"
 func measure(ctx context.Context, s scenario, at endpoint) (result, error) {
 	samples := map[string][]sample{}
 	var failures []error
-	for round := range min(*rounds, cmp.Or(s.rounds, *rounds)) {
+	for round := range cmp.Or(*rounds, s.rounds) {
 		for i := range s.clients {
 			name := s.clients[(i+round)%len(s.clients)]
 			client, old := strings.CutSuffix(name, earlier)

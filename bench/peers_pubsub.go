@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"maps"
 	"math"
 	"runtime"
 	"sync"
@@ -10,6 +11,7 @@ import (
 
 	"cloud.google.com/go/pubsub/v2"
 	pb "cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"github.com/ThreeDotsLabs/watermill"
 	cdk "gocloud.dev/pubsub"
 	cdkpubsub "gocloud.dev/pubsub/gcppubsub"
 	"golang.org/x/sync/errgroup"
@@ -27,6 +29,7 @@ const (
 var pubsubStage = stage{
 	peers: map[string]opener{
 		"google": openGoogle, "google-tuned": openGoogle, "gocdk": openCDKPubSub, "gocdk-tuned": openCDKPubSub, "ceiling": openRawGRPC,
+		stamped: openRawGRPC,
 	},
 	declare: declarePubSub,
 	count:   countPubSub,
@@ -41,6 +44,12 @@ func (c *cell) subscriptionPath() string {
 // attributes carry the key, as Ferry's do.
 func (c *cell) attributes() map[string]string {
 	attributes := c.headers()
+	if c.Client == stamped { // what docs/wire-format.md gives for messageKey
+		maps.Copy(attributes, map[string]string{
+			"ferry-id": watermill.NewUUID(), "ferry-key": messageKey, "ferry-2": "created.", "ferry-a": "created.", "ferry-b": "booking.created.",
+		})
+		return attributes
+	}
 	attributes["key"] = messageKey
 	return attributes
 }

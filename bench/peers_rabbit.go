@@ -20,6 +20,8 @@ import (
 	cdk "gocloud.dev/pubsub"
 	"gocloud.dev/pubsub/rabbitpubsub"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/ferry/ferry/messaging/driver"
 )
 
 // Every client publishes persistent, mandatory messages to a topic exchange,
@@ -27,7 +29,7 @@ import (
 var rabbitStage = stage{
 	peers: map[string]opener{
 		"watermill": openWatermill, "watermill-tuned": openWatermill, "gocdk": openCDKRabbit, "gocdk-tuned": openCDKRabbit,
-		"amqp091": openPlainAMQP, "ceiling": openCeilingAMQP,
+		"amqp091": openPlainAMQP, "ceiling": openCeilingAMQP, stamped: openCeilingAMQP,
 	},
 	declare: declareRabbit,
 	count:   countRabbit,
@@ -246,12 +248,18 @@ func openAMQP(c *cell, dial func() (*amqp.Connection, error), prefetch int, work
 	if isWatermill(c.Client) { // this is filling its queue
 		headers[wamqp.DefaultMessageUUIDHeaderKey] = watermill.NewUUID()
 	}
+	form := amqp.Publishing{Headers: headers, DeliveryMode: amqp.Persistent}
+	if c.Client == stamped { // once for all messages, which flatters it
+		form.MessageId, form.Timestamp = watermill.NewUUID(), time.Now()
+		headers[driver.HeaderPublishedAt] = form.Timestamp.UTC().Format(time.RFC3339Nano)
+	}
 	return &client{
 		publish: func(ctx context.Context, bodies [][]byte) error {
 			confirms := make([]*amqp.DeferredConfirmation, 0, 1)
 			for _, body := range bodies {
-				confirm, err := ch.PublishWithDeferredConfirmWithContext(ctx, c.Topic, messageKey, true, false,
-					amqp.Publishing{Headers: headers, Body: body, DeliveryMode: amqp.Persistent})
+				p := form
+				p.Body = body
+				confirm, err := ch.PublishWithDeferredConfirmWithContext(ctx, c.Topic, messageKey, true, false, p)
 				if err != nil {
 					return err
 				}

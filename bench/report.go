@@ -73,14 +73,11 @@ func (r *report) load(path string) error {
 func (r *report) write(jsonPath, svgPath string) error {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, v := range r.Verdicts {
-		bound, outcome := "at least "+short(v.AtLeast), "MISSED"
-		if v.AtMost > 0 {
-			bound = "at most " + short(v.AtMost)
-		}
+		outcome := "MISSED"
 		if v.Met {
 			outcome = "met"
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", v.Target, short(v.Measured), bound, outcome)
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", v.Target, short(v.Measured), v.bound(), outcome)
 	}
 	errs := []error{w.Flush()}
 	if jsonPath != "" {

@@ -45,8 +45,13 @@ type scenario struct {
 	name    string
 	load    load
 	clients []string // Ferry first
-	rounds  int      // if set, the most samples to take
+	rounds  int      // the samples to take
 }
+
+// stamped is the ceiling with the fields that Ferry adds to a message, which tells their cost from Ferry's own.
+const stamped = "ceiling-stamped"
+
+var subscriptionCounts = []int{1, 100, 1000}
 
 // The clients to compare. The peers are the libraries that one might use in place of Ferry.
 var (
@@ -55,10 +60,11 @@ var (
 	memoryPeers = []string{"watermill", "watermill-tuned", "gocdk"}
 
 	onlyFerry   = []string{"ferry"}
-	rabbitAll   = slices.Concat(onlyFerry, rabbitPeers, []string{"amqp091", "ceiling"})
+	rabbitAll   = slices.Concat(onlyFerry, rabbitPeers, []string{"amqp091", "ceiling", stamped})
 	rabbitTuned = []string{"ferry", "watermill-tuned", "gocdk-tuned", "amqp091"}
-	pubsubAll   = slices.Concat(onlyFerry, pubsubPeers, []string{"ceiling"})
+	pubsubAll   = slices.Concat(onlyFerry, pubsubPeers, []string{"ceiling", stamped})
 	pubsubTuned = []string{"ferry", "google-tuned", "gocdk", "gocdk-tuned"}
+	memoryAll   = slices.Concat(onlyFerry, memoryPeers, []string{"ceiling"})
 	pubsubPull  = []string{"ferry-pull", "gocdk", "gocdk-tuned"}
 )
 
@@ -82,15 +88,25 @@ func scenarios() []scenario {
 	return t.rows
 }
 
+// scenarioNamed returns the zero scenario for a name that none has.
+func scenarioNamed(name string) scenario {
+	for _, s := range scenarios() {
+		if s.name == name {
+			return s
+		}
+	}
+	return scenario{}
+}
+
 // addTargets lists what the targets are judged on.
 func (t *table) addTargets() {
-	t.set, t.broker = "target", onRabbit
+	t.set, t.broker, t.rounds = "target", onRabbit, 5
 	t.add("publish-1", rabbitAll, load{Work: "publish", Count: 5000})
 	t.add("publish-64", rabbitAll, load{Work: "publish", Publishers: 64, Count: 50_000})
 	t.add("publish-1000", rabbitAll, load{Work: "publish", Publishers: 1000, Count: 50_000})
 	t.add("publish-batch", rabbitAll, load{Work: "publish", Publishers: 8, Batch: 100, Count: 50_000})
 	t.add("drain", rabbitAll, load{Work: "drain", Count: 60_000, Time: 1500 * time.Millisecond})
-	t.add("latency", rabbitTuned, load{Work: "latency", Time: 1500 * time.Millisecond})
+	t.add("latency", rabbitTuned, load{Work: "latency", Time: 2500 * time.Millisecond})
 	t.add("drain-failing", rabbitTuned[:3], load{Work: "drain", Count: 30_000, Time: 2 * time.Second, Workers: 16, Failing: true})
 	t.add("paced", onlyFerry, load{Work: "paced", Count: 5000, Time: 2500 * time.Millisecond, Workers: 16})
 	t.add("paced-failing", rabbitTuned[:3], load{Work: "paced", Count: 5000, Time: 2500 * time.Millisecond, Workers: 16, Failing: true})
@@ -98,19 +114,19 @@ func (t *table) addTargets() {
 
 	t.broker = onPubSub
 	t.add("publish-1", pubsubAll, load{Work: "publish", Count: 5000})
-	t.add("publish-64", pubsubAll, load{Work: "publish", Publishers: 64, Count: 40_000})
-	t.add("publish-1000", pubsubAll, load{Work: "publish", Publishers: 1000, Count: 60_000})
-	t.add("drain-pull", append(slices.Clone(pubsubPull), "ceiling"), load{Work: "drain", Count: 50_000, Time: 2 * time.Second})
+	t.add("publish-64", pubsubAll, load{Work: "publish", Publishers: 64, Count: 60_000})
+	t.add("publish-1000", pubsubAll, load{Work: "publish", Publishers: 1000, Count: 100_000})
+	t.add("drain-pull", append(slices.Clone(pubsubPull), "ceiling", stamped), load{Work: "drain", Count: 50_000, Time: 2 * time.Second})
 	t.add("drain-stream", []string{"ferry", "google", "google-tuned"}, load{Work: "drain", Count: 4000, Time: 2 * time.Second})
 
 	t.broker = inMemory
-	t.add("flow", slices.Concat(onlyFerry, memoryPeers, []string{"ceiling"}), load{Work: "flow", Count: 1_000_000})
+	t.add("flow", memoryAll, load{Work: "flow", Count: 1_000_000})
 	t.add("telemetry", []string{"ferry", "ferry-otel"}, load{Work: "flow", Count: 5_000_000, Time: 2 * time.Second, Attribute: true})
 }
 
 // addWidth varies the messages, the network and the handlers.
 func (t *table) addWidth() {
-	t.set = "width"
+	t.set, t.rounds = "width", 3
 	for _, t.broker = range []string{onRabbit, onPubSub} {
 		publishers, drainers, cyclers := rabbitTuned, rabbitTuned, rabbitTuned
 		if t.broker == onPubSub {
@@ -122,7 +138,7 @@ func (t *table) addWidth() {
 		}
 		cycle("body-16B", load{Body: 16, Count: 15_000})
 		cycle("body-4KiB", load{Body: 4 << 10, Count: 8000})
-		cycle("body-256KiB", load{Body: 256 << 10, Count: 320})
+		cycle("body-256KiB", load{Body: 256 << 10, Count: 640})
 		cycle("body-5MB", load{Body: 5_000_000, Count: 20})
 		cycle("headers-0", load{Headers: none, Count: 15_000})
 		cycle("headers-30", load{Headers: 30, Count: 8000})
@@ -130,7 +146,7 @@ func (t *table) addWidth() {
 			cycle("classic", load{Classic: true, Count: 15_000})
 			cycle("tls", load{TLS: true, Count: 15_000})
 		}
-		t.add("far-publish-1", publishers, load{Work: "publish", Far: true, Count: 20})
+		t.add("far-publish-1", publishers, load{Work: "publish", Far: true, Count: 40})
 		t.add("far-publish-64", publishers, load{Work: "publish", Far: true, Publishers: 64, Count: 2000})
 		t.add("far-publish-1000", publishers, load{Work: "publish", Far: true, Publishers: 1000, Count: 30_000})
 		t.add("far-drain", drainers, load{Work: "drain", Far: true, Count: 40_000, Time: 1500 * time.Millisecond})
@@ -138,11 +154,11 @@ func (t *table) addWidth() {
 	}
 }
 
-// addGrowth runs Ferry alone at sizes far apart. One sample shows a trend that wide.
+// addGrowth runs Ferry alone at sizes far apart.
 func (t *table) addGrowth() {
-	t.set, t.rounds = "growth", 1
+	t.set, t.rounds = "growth", 3
 	for _, t.broker = range []string{onRabbit, onPubSub, inMemory} {
-		clients, small := onlyFerry, map[string]int{onRabbit: 5000, onPubSub: 2000, inMemory: 20_000}[t.broker]
+		clients, small := onlyFerry, map[string]int{onRabbit: 10_000, onPubSub: 5000, inMemory: 50_000}[t.broker]
 		if t.broker == onPubSub {
 			clients = pubsubPull[:1] // the emulator's streams are too slow to show anything
 		}
@@ -167,7 +183,8 @@ func (t *table) addGrowth() {
 			t.add(fmt.Sprint("processes-", n), clients, load{Work: "replicas", Processes: n, Count: 60_000, Time: 5 * time.Second})
 		}
 	}
-	for _, n := range []int{1, 100, 1000} { // last, as the brokers take a while to get over it
+	t.rounds = 1
+	for _, n := range subscriptionCounts { // last, as the brokers take a while to get over it
 		for _, t.broker = range []string{onPubSub, onRabbit} {
 			t.add(fmt.Sprint("subscriptions-", n), onlyFerry, load{Work: "subscriptions", Subscriptions: n, Publishers: 64, Count: 20_000})
 		}

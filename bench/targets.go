@@ -2,7 +2,6 @@ package main
 
 import (
 	"math"
-	"slices"
 	"strings"
 )
 
@@ -13,7 +12,19 @@ type verdict struct {
 	AtLeast  float64 `json:"at_least,omitempty"`
 	AtMost   float64 `json:"at_most,omitempty"`
 	Met      bool    `json:"met"`
+	// Width is set on what the width and growth scenarios show.
+	Width bool `json:"width,omitempty"`
 }
+
+func (v verdict) bound() string {
+	if v.AtMost > 0 {
+		return "at most " + short(v.AtMost)
+	}
+	return "at least " + short(v.AtLeast)
+}
+
+// aboutTenfold is the most that time may grow at ten times the size.
+const aboutTenfold = 12
 
 // median is NaN for a cell that was not measured, and so is all that is computed from it.
 func (r *report) median(scenario, client, metric string) float64 {
@@ -23,18 +34,19 @@ func (r *report) median(scenario, client, metric string) float64 {
 	return math.NaN()
 }
 
-// lead is Ferry's figure over the highest of the others' that were measured.
-func (r *report) lead(scenario, metric string, others ...string) float64 {
-	ferry, best := math.NaN(), math.NaN()
-	for client := range r.Results[scenario] {
-		switch v := r.median(scenario, client, metric); {
-		case client == "ferry" || client == "ferry-pull":
-			ferry = v
-		case slices.Contains(others, client) && (math.IsNaN(best) || v > best):
-			best = v
+// highest returns the one of clients that was measured with the highest figure, or "".
+func (r *report) highest(scenario, metric string, clients []string) (best string) {
+	for _, client := range clients {
+		if v := r.median(scenario, client, metric); !math.IsNaN(v) && (best == "" || v > r.median(scenario, best, metric)) {
+			best = client
 		}
 	}
-	return ferry / best
+	return best
+}
+
+// lead is Ferry's figure over the highest of the others' that were measured.
+func (r *report) lead(scenario, metric string, others ...string) float64 {
+	return r.median(scenario, scenarioNamed(scenario).clients[0], metric) / r.median(scenario, r.highest(scenario, metric, others), metric)
 }
 
 func (r *report) atLeast(bound float64, target string, measured float64) {
@@ -70,16 +82,24 @@ func (r *report) judge() {
 	r.atLeast(6, "Memory: over the best peer", r.lead("target/memory/flow", "flow/s", memoryPeers...))
 	r.atMost(6, "Memory: allocations for each message", r.median("target/memory/flow", "ferry", "flow allocs"))
 	for _, broker := range []string{onRabbit, inMemory} {
-		r.atMost(3, "Telemetry with no provider: % of CPU on "+broker, r.median("target/"+broker+"/telemetry", "ferry", "telemetry %"))
+		r.atMost(3, "Telemetry with no provider: % of CPU, "+brokerNames[broker], r.median("target/"+broker+"/telemetry", "ferry", "telemetry %"))
 	}
 
+	targets := len(r.Verdicts)
+	r.judgeWidth()
+	for i := range r.Verdicts[targets:] {
+		r.Verdicts[targets+i].Width = true
+	}
+}
+
+func (r *report) judgeWidth() {
 	for _, s := range scenarios() {
 		name := strings.SplitN(s.name, "/", 2)[1]
 		if s.load.Far {
-			r.atLeast(1, name+": over the best peer", r.lead(s.name, s.load.Work+"/s", slices.Concat(rabbitPeers, pubsubPeers)...))
+			r.atLeast(1, name+": over the best peer", r.lead(s.name, s.load.Work+"/s", allPeers...))
 		}
-		if feature, large := strings.CutSuffix(s.name, "-x10"); large { // about tenfold
-			r.atMost(12, name+": time over a tenth's", r.median(s.name, s.clients[0], "seconds")/r.median(feature+"-x1", s.clients[0], "seconds"))
+		if feature, large := strings.CutSuffix(s.name, "-x10"); large {
+			r.atMost(aboutTenfold, name+": time over a tenth's", r.median(s.name, s.clients[0], "seconds")/r.median(feature+"-x1", s.clients[0], "seconds"))
 		}
 		if s.load.Stagger > 0 {
 			r.atLeast(40, name+": the smaller share, in %", r.median(s.name, "ferry", "least share %"))

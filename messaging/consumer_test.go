@@ -1,6 +1,7 @@
 package messaging_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -40,6 +41,55 @@ func TestWindowFollowsTheHandlersSpeed(t *testing.T) {
 		time.Sleep(4 * time.Second)
 		if got := held(); got > 32 {
 			t.Errorf("with a 1s handler it holds %d messages, want at most 32", got)
+		}
+	})
+}
+
+func TestWindowWidensAfterTheFirstMessages(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const total = 10_000
+		bus := open(t, single(messaging.Subscription{}))
+		publish(t, bus, total, messaging.Message{})
+		subscribe(t, bus, func(context.Context, *messaging.Delivery) error { time.Sleep(time.Millisecond); return nil })
+		time.Sleep(5 * time.Millisecond)
+		synctest.Wait()
+		if taken := total - backlog(t, bus); taken < 2000 {
+			t.Errorf("after five rounds of a 1ms handler it has taken %d messages, want at least 2000", taken)
+		}
+	})
+}
+
+// Sizes on both sides of those at which the core and the memory broker share and reuse buffers.
+func TestARetryHasItsOwnBodyWhateverTheSize(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		bus := open(t, single(messaging.Subscription{Concurrency: 2}))
+		bodyOf := func(id string) []byte {
+			size, _ := strconv.Atoi(id[1:])
+			return bytes.Repeat([]byte(id[:1]), size)
+		}
+		var sent, intact atomic.Int64
+		for letter := 'a'; letter <= 'z'; letter++ {
+			for _, size := range []int{0, 1 << 20, 900, 64 << 10, 1100, 64<<10 + 1, 1} {
+				id := string(letter) + strconv.Itoa(size)
+				publish(t, bus, 1, messaging.Message{ID: id, Headers: map[string]string{"id": id}, Body: bodyOf(id)})
+				sent.Add(1)
+			}
+		}
+		subscribe(t, bus, func(_ context.Context, d *messaging.Delivery) error {
+			if d.Headers["id"] != d.ID || !bytes.Equal(d.Body, bodyOf(d.ID)) {
+				t.Errorf("attempt %d of %s has another body or header", d.Attempt, d.ID)
+			}
+			clear(d.Body)
+			clear(d.Headers)
+			if d.Attempt == 1 && d.ID[0]%2 == 0 {
+				return errors.New("once more")
+			}
+			intact.Add(1)
+			return nil
+		})
+		time.Sleep(time.Minute)
+		if intact.Load() != sent.Load() {
+			t.Errorf("%d of %d messages were handled", intact.Load(), sent.Load())
 		}
 	})
 }
