@@ -17,6 +17,8 @@ import (
 // A feature is a way to get Count messages through Ferry. Only Ferry runs these:
 // what counts is how time and memory grow with Count.
 type feature struct {
+	// wait is the part of the time that does not depend on Count.
+	wait      time.Duration
 	configure func(*messaging.Topic, *messaging.Subscription)
 	shape     func(*messaging.Message)
 	// prepare, if set, runs after the messages are published and before the clock starts.
@@ -47,12 +49,13 @@ var features = map[string]feature{
 		configure: func(_ *messaging.Topic, s *messaging.Subscription) { s.Ordered = true },
 		shape:     func(m *messaging.Message) { m.OrderingKey = strconv.Itoa(number(m.Body) / 10 % 100) },
 	},
-	"delayed": {shape: func(m *messaging.Message) { m.Delay = 5 * featureWait }},
+	"delayed": {wait: 5 * featureWait, shape: func(m *messaging.Message) { m.Delay = 5 * featureWait }},
 	"priority": {
 		configure: func(_ *messaging.Topic, s *messaging.Subscription) { s.Priority = true },
 		shape:     func(m *messaging.Message) { m.HighPriority = number(m.Body)%10 == 0 },
 	},
 	"retries": {
+		wait:      featureWait,
 		configure: func(_ *messaging.Topic, s *messaging.Subscription) { s.Retry.Initial = featureWait },
 		run: func(ctx context.Context, e *exercise) error {
 			return e.bus.Subscribe(ctx, e.subscription(), func(ctx context.Context, d *messaging.Delivery) error {
@@ -184,7 +187,7 @@ func (t *trial) feature(ctx context.Context) (err error) {
 			err = e.tally.wait(ctx, patience)
 		}
 		took := time.Since(began)
-		t.sample["seconds"], t.sample["MiB"] = took.Seconds(), peak()
+		t.sample["seconds"], t.sample["MiB"] = (took - f.wait).Seconds(), peak()
 		return t.Count, took, err
 	})
 }

@@ -97,7 +97,10 @@ func telemetryShare(cpu []byte) (float64, error) {
 			telemetry += s.Value[0]
 		}
 	}
-	return 100 * float64(telemetry) / float64(max(all, 1)), nil
+	if all == 0 {
+		return 0, errors.New("the CPU profile is empty; raise -scale")
+	}
+	return 100 * float64(telemetry) / float64(all), nil
 }
 
 // held returns the MiB of live heap and stacks, as of the last collection.

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math"
 	"runtime"
+	"strings"
 	"sync"
 	"time"
 
@@ -56,8 +57,14 @@ func (c *cell) attributes() map[string]string {
 
 // dialEmulator makes the connection that every peer is given, so that none looks for credentials.
 func (c *cell) dialEmulator() (*grpc.ClientConn, error) {
-	return grpc.NewClient(c.Address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
-		grpc.WithDisableServiceConfig(), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
+	opts := []grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		grpc.WithDisableServiceConfig(), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+	}
+	if c.tuned() || strings.HasPrefix(c.Client, "ceiling") { // as Ferry has them
+		opts = append(opts, grpc.WithStaticStreamWindowSize(16<<20), grpc.WithStaticConnWindowSize(16<<20), grpc.WithWriteBufferSize(256<<10))
+	}
+	return grpc.NewClient(c.Address, opts...)
 }
 
 func declarePubSub(ctx context.Context, c *cell) (remove func(), err error) {

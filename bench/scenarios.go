@@ -22,6 +22,8 @@ type load struct {
 	Workers int
 	// Handler is the time that a handler takes.
 	Handler time.Duration
+	// Pause is the time between the messages whose latency is measured.
+	Pause time.Duration
 	// Failing makes one message in a hundred fail once.
 	Failing bool
 
@@ -106,7 +108,8 @@ func (t *table) addTargets() {
 	t.add("publish-1000", rabbitAll, load{Work: "publish", Publishers: 1000, Count: 50_000})
 	t.add("publish-batch", rabbitAll, load{Work: "publish", Publishers: 8, Batch: 100, Count: 50_000})
 	t.add("drain", rabbitAll, load{Work: "drain", Count: 60_000, Time: 1500 * time.Millisecond})
-	t.add("latency", rabbitTuned, load{Work: "latency", Time: 2500 * time.Millisecond})
+	t.add("latency", rabbitTuned, load{Work: "latency", Pause: 3 * time.Millisecond, Time: 2500 * time.Millisecond})
+	t.add("latency-1ms", []string{"ferry", "amqp091"}, load{Work: "latency", Pause: time.Millisecond, Time: 1500 * time.Millisecond})
 	t.add("drain-failing", rabbitTuned[:3], load{Work: "drain", Count: 30_000, Time: 2 * time.Second, Workers: 16, Failing: true})
 	t.add("paced", onlyFerry, load{Work: "paced", Count: 5000, Time: 2500 * time.Millisecond, Workers: 16})
 	t.add("paced-failing", rabbitTuned[:3], load{Work: "paced", Count: 5000, Time: 2500 * time.Millisecond, Workers: 16, Failing: true})
@@ -170,7 +173,7 @@ func (t *table) addGrowth() {
 			case name == "push":
 				count = 200
 			case t.broker == onRabbit && (name == "delayed" || name == "retries"): // each hop of the wait is a write
-				count = 2000
+				count = 5000
 			}
 			t.add(name+"-x1", clients, load{Work: "feature", Feature: name, Count: count})
 			t.add(name+"-x10", clients, load{Work: "feature", Feature: name, Count: 10 * count})

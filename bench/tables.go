@@ -56,15 +56,16 @@ func (r *report) rabbitTable(g *grid) {
 }
 
 func (r *report) latencyTable(g *grid) {
-	const idle, paced = "target/rabbit/latency", "target/rabbit/paced-failing"
-	g.row("", "Idle latency p50 and p99", "Drain while 1% fail", "Healthy p99 at 2,000 a second, while 1% fail")
+	g.row("", "Latency p50 and p99, 3 ms apart", "The same, 1 ms apart", "Drain while 1% fail", "Healthy latency at 2,000 a second, while 1% fail")
 	for _, client := range rabbitTuned {
-		healthy := ""
-		if takesPart(paced, client) {
-			healthy = figures(r.median(paced, client, "p99 ms")) + " ms"
+		latency := func(name string) string {
+			scenario := "target/rabbit/" + name
+			if !takesPart(scenario, client) {
+				return ""
+			}
+			return dots(figures(r.median(scenario, client, "p50 ms")), figures(r.median(scenario, client, "p99 ms"))+" ms")
 		}
-		g.row(title(client), dots(figures(r.median(idle, client, "p50 ms")), figures(r.median(idle, client, "p99 ms"))+" ms"),
-			r.cost("target/rabbit/drain-failing", client, "drain"), healthy)
+		g.row(title(client), latency("latency"), latency("latency-1ms"), r.cost("target/rabbit/drain-failing", client, "drain"), latency("paced-failing"))
 	}
 }
 
@@ -140,8 +141,8 @@ func (r *report) growthTable(g *grid) {
 			at := func(size, metric string) float64 { return r.median(name+size, large.clients[0], metric) }
 			growth := at("-x10", "seconds") / at("-x1", "seconds")
 			text := dots(figures(at("-x10", "flow/s")), boldIf(growth > aboutTenfold, times(growth)))
-			if broker != inMemory {
-				text = dots(text, fmt.Sprintf("%.0f to %.0f MiB", at("-x1", "MiB"), at("-x10", "MiB")))
+			if from, to := at("-x1", "MiB"), at("-x10", "MiB"); broker != inMemory {
+				text = dots(text, boldIf(to-from > aboutFlat, fmt.Sprintf("%.0f to %.0f MiB", from, to)))
 			}
 			cells = append(cells, text)
 		}

@@ -23,8 +23,8 @@ func (v verdict) bound() string {
 	return "at least " + short(v.AtLeast)
 }
 
-// aboutTenfold is the most that time may grow at ten times the size.
-const aboutTenfold = 12
+// At ten times the size, time may grow by this factor, and memory by this many MiB: Go's smallest heap.
+const aboutTenfold, aboutFlat = 12, 4
 
 // median is NaN for a cell that was not measured, and so is all that is computed from it.
 func (r *report) median(scenario, client, metric string) float64 {
@@ -76,8 +76,8 @@ func (r *report) judge() {
 		}
 	}
 	r.atLeast(1.5, "Pub/Sub drain, pull mode: over Go CDK", r.lead(pubsub+"drain-pull", "drain/s", "gocdk", "gocdk-tuned"))
-	r.atLeast(0.95, "Pub/Sub drain, stream mode: over Google's client", r.lead(pubsub+"drain-stream", "drain/s", "google"))
-	r.atMost(2.0/3, "Pub/Sub drain, stream mode: CPU over Google's client", r.lead(pubsub+"drain-stream", "drain µs", "google"))
+	r.atLeast(0.95, "Pub/Sub drain, stream mode: over Google's defaults", r.lead(pubsub+"drain-stream", "drain/s", "google"))
+	r.atMost(2.0/3, "Pub/Sub drain, stream mode: CPU over Google's defaults", r.lead(pubsub+"drain-stream", "drain µs", "google"))
 
 	r.atLeast(6, "Memory: over the best peer", r.lead("target/memory/flow", "flow/s", memoryPeers...))
 	r.atMost(6, "Memory: allocations for each message", r.median("target/memory/flow", "ferry", "flow allocs"))
@@ -100,6 +100,9 @@ func (r *report) judgeWidth() {
 		}
 		if feature, large := strings.CutSuffix(s.name, "-x10"); large {
 			r.atMost(aboutTenfold, name+": time over a tenth's", r.median(s.name, s.clients[0], "seconds")/r.median(feature+"-x1", s.clients[0], "seconds"))
+			if s.load.Broker != inMemory { // whose heap is its backlog
+				r.atMost(aboutFlat, name+": MiB more than at a tenth", r.median(s.name, s.clients[0], "MiB")-r.median(feature+"-x1", s.clients[0], "MiB"))
+			}
 		}
 		if s.load.Stagger > 0 {
 			r.atLeast(40, name+": the smaller share, in %", r.median(s.name, "ferry", "least share %"))
@@ -128,5 +131,5 @@ func (r *report) judgeRabbit() {
 
 	r.atMost(2, "RabbitMQ, 1% fail: healthy p99 over that with no failures",
 		r.median(rabbit+"paced-failing", "ferry", "p99 ms")/r.median(rabbit+"paced", "ferry", "p99 ms"))
-	r.atLeast(10, "RabbitMQ, 1% fail: drain over the best peer", r.lead(rabbit+"drain-failing", "drain/s", rabbitPeers...))
+	r.atLeast(10, "RabbitMQ, 1% fail: drain over the best peer, which waits in a worker", r.lead(rabbit+"drain-failing", "drain/s", rabbitPeers...))
 }

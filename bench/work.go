@@ -151,7 +151,7 @@ func (t *trial) drain(ctx context.Context, backlog int) error {
 		}
 	}
 	defer tally.record(t.sample)
-	return t.phase("drain", func() (int, time.Duration, error) {
+	err := t.phase("drain", func() (int, time.Duration, error) {
 		began := time.Now()
 		ctx, stop := t.consume(ctx, func(body []byte) error {
 			if t.Handler > 0 {
@@ -170,6 +170,15 @@ func (t *trial) drain(ctx context.Context, backlog int) error {
 		t.sample["steady/s"] = tally.steadyRate()
 		return int(tally.arrived.Load()), time.Since(began), err
 	})
+	// Pub/Sub hides what is unacked, and the peers leave their last acks behind when they stop.
+	if err != nil || t.Broker != onRabbit || !isFerry(t.Client) || tally.arrived.Load() < int64(backlog) {
+		return err
+	}
+	left, err := t.stage().count(ctx, t.cell)
+	if left > 0 {
+		return fmt.Errorf("%d messages were handled and not acked", left)
+	}
+	return err
 }
 
 func (t *trial) consume(ctx context.Context, h handler) (_ context.Context, stop func()) {
@@ -198,13 +207,13 @@ func (t *trial) flow(ctx context.Context) error {
 
 // latency times one message after another from publish to handler, with a pause between.
 func (t *trial) latency(ctx context.Context) error {
-	const warmUp, pause = 5, 3 * time.Millisecond
+	const warmUp = 5
 	handled := make(chan time.Time, 1)
 	ctx, stop := t.consume(ctx, func([]byte) error { handled <- time.Now(); return nil })
 	defer stop()
 	var took []time.Duration
 	body := randomBodies(1, t.Body)
-	for began := time.Now(); len(took) <= warmUp || time.Since(began) < t.Time; sleep(ctx, pause) {
+	for began := time.Now(); len(took) <= warmUp || time.Since(began) < t.Time; sleep(ctx, t.Pause) {
 		sent := time.Now()
 		if err := t.client.publish(ctx, body); err != nil {
 			return err
@@ -291,6 +300,9 @@ func (t *trial) replicas(ctx context.Context) error {
 	all, least, took := 0.0, float64(t.Count), 0.0
 	for _, s := range samples {
 		all, least, took = all+s["arrived"], min(least, s["arrived"]), max(took, s["seconds"])
+	}
+	if t.Handler == 0 && all < float64(t.Count) {
+		return fmt.Errorf("only %.0f of %d messages arrived", all, t.Count)
 	}
 	t.sample["arrived"], t.sample["drain/s"], t.sample["least share %"] = all, all/took, 100*least/all
 	return nil

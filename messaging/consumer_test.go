@@ -45,16 +45,49 @@ func TestWindowFollowsTheHandlersSpeed(t *testing.T) {
 	})
 }
 
-func TestWindowWidensAfterTheFirstMessages(t *testing.T) {
+func TestAFewQuickMessagesDoNotTakeTheWholeBacklog(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const total = 10_000
-		bus := open(t, single(messaging.Subscription{}))
+		const total = 2000
+		bus := open(t, single(messaging.Subscription{Concurrency: 4}))
 		publish(t, bus, total, messaging.Message{})
-		subscribe(t, bus, func(context.Context, *messaging.Delivery) error { time.Sleep(time.Millisecond); return nil })
-		time.Sleep(5 * time.Millisecond)
+		var calls atomic.Int64
+		gate := make(chan struct{})
+		defer close(gate)
+		subscribe(t, bus, func(context.Context, *messaging.Delivery) error {
+			if calls.Add(1) > 8 {
+				<-gate
+			}
+			return nil
+		})
 		synctest.Wait()
-		if taken := total - backlog(t, bus); taken < 2000 {
-			t.Errorf("after five rounds of a 1ms handler it has taken %d messages, want at least 2000", taken)
+		if taken := total - backlog(t, bus); taken > 200 {
+			t.Errorf("after 8 quick messages it has taken %d, want at most 200", taken)
+		}
+	})
+}
+
+func TestARetryInPlaceKeepsNoLargerMessagesBuffer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const rounds, small = 10, 70 << 10
+		bus := open(t, single(messaging.Subscription{Ordered: true, Concurrency: 1}))
+		for i := range rounds {
+			publish(t, bus, 1, messaging.Message{Body: make([]byte, 2<<20)})
+			publish(t, bus, 1, messaging.Message{OrderingKey: strconv.Itoa(i), Body: make([]byte, small)})
+		}
+		var retried atomic.Int64
+		subscribe(t, bus, func(_ context.Context, d *messaging.Delivery) error {
+			switch {
+			case len(d.Body) != small:
+			case d.Attempt == 1:
+				return errors.New("once more")
+			case cap(d.Body) <= 2*small:
+				retried.Add(1)
+			}
+			return nil
+		})
+		time.Sleep(time.Minute)
+		if retried.Load() != rounds {
+			t.Errorf("%d of %d retries came in a buffer of about their size", retried.Load(), rounds)
 		}
 	})
 }

@@ -39,16 +39,16 @@ func (t *telemetry) startSend(ctx context.Context, op *operation, msgs []driver.
 	if o == nil || !t.tracing() {
 		t.inject(ctx, msgs, false)
 	} else {
-		forwarding := !trace.SpanContextFromContext(ctx).IsValid()
+		forwarding := !inTrace(ctx)
 		opts := make([]trace.SpanStartOption, 0, 4)
-		opts = append(opts, trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(op.attributes...))
+		opts = append(opts, trace.WithSpanKind(trace.SpanKindProducer))
 		if len(msgs) == 1 {
-			opts = append(opts, trace.WithAttributes(describe(&msgs[0])...))
+			opts = append(opts, trace.WithAttributes(describe(op.attributes, &msgs[0])...))
 		} else {
-			opts = append(opts, trace.WithAttributes(semconv.MessagingBatchMessageCount(len(msgs))))
+			opts = append(opts, op.ofBatch(len(msgs)))
 		}
-		for i := range msgs {
-			if origin := t.origin(&msgs[i]); forwarding && origin.IsValid() {
+		for i := 0; forwarding && i < len(msgs); i++ {
+			if origin := t.origin(&msgs[i]); origin.IsValid() {
 				opts = append(opts, trace.WithLinks(trace.Link{SpanContext: origin}))
 			}
 		}
@@ -78,21 +78,25 @@ func (t *telemetry) startProcess(ctx context.Context, op *operation, msgs []*dri
 }
 
 func (t *telemetry) consumerSpan(op *operation, kind trace.SpanKind, msgs []*driver.Message, batch bool) []trace.SpanStartOption {
-	opts := []trace.SpanStartOption{trace.WithSpanKind(kind), trace.WithAttributes(op.attributes...)}
 	if !batch {
-		return append(opts, trace.WithAttributes(append(describe(msgs[0]), attemptKey.Int(msgs[0].Attempts+1))...))
+		return []trace.SpanStartOption{trace.WithSpanKind(kind), trace.WithAttributes(append(describe(op.attributes, msgs[0]), attemptKey.Int(msgs[0].Attempts+1))...)}
 	}
 	var links []trace.Link
 	for _, m := range msgs {
 		if origin := t.origin(m); origin.IsValid() {
-			links = append(links, trace.Link{SpanContext: origin, Attributes: describe(m)})
+			links = append(links, trace.Link{SpanContext: origin, Attributes: describe(nil, m)})
 		}
 	}
-	return append(opts, trace.WithAttributes(semconv.MessagingBatchMessageCount(len(msgs))), trace.WithLinks(links...))
+	return []trace.SpanStartOption{trace.WithSpanKind(kind), op.ofBatch(len(msgs)), trace.WithLinks(links...)}
 }
 
-func describe(m *driver.Message) []attribute.KeyValue {
-	attrs := make([]attribute.KeyValue, 0, 4)
+func (op *operation) ofBatch(messages int) trace.SpanStartOption {
+	return trace.WithAttributes(append(op.attributes, semconv.MessagingBatchMessageCount(messages))...)
+}
+
+// describe returns base with m's attributes added, in one list, since the SDK copies each that it is given.
+func describe(base []attribute.KeyValue, m *driver.Message) []attribute.KeyValue {
+	attrs := append(make([]attribute.KeyValue, 0, len(base)+4), base...)
 	attrs = append(attrs, semconv.MessagingMessageID(m.ID), semconv.MessagingMessageBodySize(len(m.Body)))
 	if m.CorrelationID != "" {
 		attrs = append(attrs, semconv.MessagingMessageConversationID(m.CorrelationID))
@@ -165,7 +169,7 @@ func (t *telemetry) died(ctx context.Context, at *operation, m *driver.Message) 
 	if t.tracing() {
 		op := at.as("dead-letter", semconv.MessagingOperationTypeSettle)
 		_, span := t.tracer.Start(t.extract(ctx, m.Headers), op.spanName, trace.WithSpanKind(trace.SpanKindClient),
-			trace.WithAttributes(op.attributes...), trace.WithAttributes(append(describe(m), reason, attemptKey.Int(m.Attempts))...))
+			trace.WithAttributes(append(describe(op.attributes, m), reason, attemptKey.Int(m.Attempts))...))
 		span.End()
 	}
 	if t.metering() {

@@ -32,7 +32,7 @@ func (o *original) save(m *driver.Message) {
 }
 
 func (o *original) restore(m *driver.Message) {
-	m.Body, o.body = o.body, nil
+	m.Body = append([]byte(nil), o.body...) // the buffer may be far larger, and the message may wait long
 	if m.Headers != nil {
 		m.Headers = make(map[string]string, len(o.headers)/2)
 		for pair := range slices.Chunk(o.headers, 2) {

@@ -46,7 +46,7 @@ func Stamp(ctx context.Context, p propagation.TextMapPropagator, msgs []Message)
 // inject has the messages carry ctx's trace and baggage. With keep set, a message
 // that has a trace of its own keeps it: it is being forwarded by a caller that has none.
 func (t *telemetry) inject(ctx context.Context, msgs []driver.Message, keep bool) {
-	if t.w3c && !trace.SpanContextFromContext(ctx).IsValid() && baggage.FromContext(ctx).Len() == 0 {
+	if t.w3c && !inTrace(ctx) && baggage.FromContext(ctx).Len() == 0 {
 		return
 	}
 	fields := traceHeaders(ctx, t.propagator)
@@ -55,6 +55,14 @@ func (t *telemetry) inject(ctx context.Context, msgs []driver.Message, keep bool
 			msgs[i].Headers = withTrace(msgs[i].Headers, fields)
 		}
 	}
+}
+
+var noSpan = trace.SpanFromContext(context.Background())
+
+// inTrace reports whether ctx has a valid span. Most have none at all, which is quicker to tell.
+func inTrace(ctx context.Context) bool {
+	span := trace.SpanFromContext(ctx)
+	return span != noSpan && span.SpanContext().IsValid()
 }
 
 // traceHeaders returns ctx's trace and baggage, within the limit of a header.
@@ -97,5 +105,8 @@ func (t *telemetry) extract(ctx context.Context, headers map[string]string) cont
 
 // origin returns the span that published a message, which may be invalid.
 func (t *telemetry) origin(m *driver.Message) trace.SpanContext {
+	if t.w3c && m.Headers[headerTraceParent] == "" {
+		return trace.SpanContext{}
+	}
 	return trace.SpanContextFromContext(t.extract(context.Background(), m.Headers))
 }

@@ -55,7 +55,7 @@ func (w *window) observe(messages, bytes int, took time.Duration) (change int) {
 	if want < 2*w.size && want > w.size/4 {
 		return 0
 	}
-	before := w.size
-	w.size = min(max(1<<bits.Len(uint(want))/2, w.least), w.most)
+	before := w.size // it grows in steps, or a few quick messages would keep a whole backlog from other processes
+	w.size = min(max(1<<bits.Len(uint(want))/2, w.least), w.most, 16*before)
 	return w.size - before
 }
