@@ -17,9 +17,9 @@ const (
 	// linger is how long a verdict waits for others to share its frame. To a quorum
 	// queue each frame is a write to its log.
 	linger = 10 * time.Millisecond
-	// lull is a gap between verdicts so long that few would share a frame. The
-	// next then goes at once, when the queue is likely to be idle.
-	lull = 2 * time.Millisecond
+	// lull is about the time that such a write takes. A lone verdict that comes
+	// later goes at once, while the queue is idle, and so delays no next message.
+	lull = time.Millisecond
 	// settleTime is how long a consumer with a reduced prefetch lasts at least.
 	settleTime = 250 * time.Millisecond
 	// holdBack bounds a pause in reading. The broker drops a link that takes nothing for 30 s.
