@@ -113,7 +113,7 @@ func (t *table) addTargets() {
 	t.add("drain-failing", rabbitTuned[:3], load{Work: "drain", Count: 30_000, Time: 2 * time.Second, Workers: 16, Failing: true})
 	t.add("paced", onlyFerry, load{Work: "paced", Count: 5000, Time: 2500 * time.Millisecond, Workers: 16})
 	t.add("paced-failing", rabbitTuned[:3], load{Work: "paced", Count: 5000, Time: 2500 * time.Millisecond, Workers: 16, Failing: true})
-	t.add("telemetry", []string{"ferry", "ferry-otel"}, load{Work: "flow", Publishers: 64, Count: 100_000, Attribute: true})
+	t.add("telemetry", []string{"ferry", "ferry-otel"}, load{Work: "flow", Publishers: 64, Count: 200_000, Time: 6 * time.Second, Attribute: true})
 
 	t.broker = onPubSub
 	t.add("publish-1", pubsubAll, load{Work: "publish", Count: 5000})
