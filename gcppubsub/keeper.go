@@ -103,7 +103,9 @@ func (r *receiver) keep() {
 		case <-r.session.Done():
 			return
 		case <-r.closing:
-			r.keepErr = r.runLastErrands()
+			if r.session.Err() == nil { // select picks at random when both are ready
+				r.keepErr = r.runLastErrands()
+			}
 			return
 		case <-r.work:
 			r.linger()
