@@ -138,10 +138,9 @@ func (r *report) growthTable(g *grid) {
 				cells = append(cells, "")
 				continue
 			}
-			at := func(size, metric string) float64 { return r.median(name+size, large.clients[0], metric) }
-			growth := at("-x10", "seconds") / at("-x1", "seconds")
-			text := dots(figures(at("-x10", "flow/s")), boldIf(growth > aboutTenfold, times(growth)))
-			if from, to := at("-x1", "MiB"), at("-x10", "MiB"); broker != inMemory {
+			longer, from, to := r.growth(name)
+			text := dots(figures(r.median(large.name, large.clients[0], "flow/s")), boldIf(longer > aboutTenfold, times(longer)))
+			if broker != inMemory {
 				text = dots(text, boldIf(to-from > aboutFlat, fmt.Sprintf("%.0f to %.0f MiB", from, to)))
 			}
 			cells = append(cells, text)

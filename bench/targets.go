@@ -49,6 +49,13 @@ func (r *report) lead(scenario, metric string, others ...string) float64 {
 	return r.median(scenario, scenarioNamed(scenario).clients[0], metric) / r.median(scenario, r.highest(scenario, metric, others), metric)
 }
 
+// growth returns how many times as long a feature takes at ten times the size, and its MiB at each size.
+func (r *report) growth(feature string) (longer, from, to float64) {
+	client := scenarioNamed(feature + "-x10").clients[0]
+	at := func(size, metric string) float64 { return r.median(feature+size, client, metric) }
+	return at("-x10", "seconds") / at("-x1", "seconds"), at("-x1", "MiB"), at("-x10", "MiB")
+}
+
 func (r *report) atLeast(bound float64, target string, measured float64) {
 	r.add(verdict{Target: target, Measured: measured, AtLeast: bound, Met: measured >= bound})
 }
@@ -99,9 +106,10 @@ func (r *report) judgeWidth() {
 			r.atLeast(1, name+": over the best peer", r.lead(s.name, s.load.Work+"/s", allPeers...))
 		}
 		if feature, large := strings.CutSuffix(s.name, "-x10"); large {
-			r.atMost(aboutTenfold, name+": time over a tenth's", r.median(s.name, s.clients[0], "seconds")/r.median(feature+"-x1", s.clients[0], "seconds"))
+			longer, from, to := r.growth(feature)
+			r.atMost(aboutTenfold, name+": time over a tenth's", longer)
 			if s.load.Broker != inMemory { // whose heap is its backlog
-				r.atMost(aboutFlat, name+": MiB more than at a tenth", r.median(s.name, s.clients[0], "MiB")-r.median(feature+"-x1", s.clients[0], "MiB"))
+				r.atMost(aboutFlat, name+": MiB more than at a tenth", to-from)
 			}
 		}
 		if s.load.Stagger > 0 {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -81,9 +82,7 @@ var errGoexit = errors.New("the handler ended its goroutine")
 // run calls the handler on msgs. After a failure they are as they were before, whatever the handler changed.
 func (r *runner) run(ctx context.Context, msgs []*driver.Message, now time.Time) {
 	s := r.s
-	if len(r.originals) < len(msgs) {
-		r.originals = append(r.originals, make([]original, len(msgs)-len(r.originals))...)
-	}
+	r.originals = slices.Grow(r.originals[:0], len(msgs))[:len(msgs)]
 	for i, m := range msgs {
 		r.originals[i].save(m)
 	}

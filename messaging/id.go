@@ -11,14 +11,12 @@ import (
 
 const idBytes = 36
 
-// An idMaker makes version 7 UUIDs for one goroutine. The usual libraries take a
-// process-wide lock and read the system's generator for each; an ID need only be unique.
-type idMaker struct {
-	// block lets sixteen IDs share an allocation. A Builder never changes what it has returned.
-	block strings.Builder
-}
+// idBlocks lets sixteen IDs share an allocation. A Builder never changes what it has returned.
+var idBlocks = sync.Pool{New: func() any { return new(strings.Builder) }}
 
-func (k *idMaker) next(now time.Time) string {
+// newID returns a version 7 UUID. The usual libraries take a process-wide lock
+// and read the system's generator for each one; an ID need only be unique.
+func newID(now time.Time) string {
 	var id [16]byte
 	binary.BigEndian.PutUint64(id[:8], uint64(now.UnixMilli())<<16|0x7000|rand.Uint64()>>52)
 	binary.BigEndian.PutUint64(id[8:], 1<<63|rand.Uint64()>>2)
@@ -28,18 +26,12 @@ func (k *idMaker) next(now time.Time) string {
 	hex.Encode(text[14:], id[6:8])
 	hex.Encode(text[19:], id[8:10])
 	hex.Encode(text[24:], id[10:])
-	if k.block.Cap()-k.block.Len() < idBytes {
-		k.block.Reset()
-		k.block.Grow(16 * idBytes)
+	block := idBlocks.Get().(*strings.Builder)
+	defer idBlocks.Put(block)
+	if block.Cap()-block.Len() < idBytes {
+		block.Reset()
+		block.Grow(16 * idBytes)
 	}
-	k.block.Write(text[:])
-	return k.block.String()[k.block.Len()-idBytes:]
-}
-
-var idMakers = sync.Pool{New: func() any { return new(idMaker) }}
-
-func newID(now time.Time) string {
-	k := idMakers.Get().(*idMaker)
-	defer idMakers.Put(k)
-	return k.next(now)
+	block.Write(text[:])
+	return block.String()[block.Len()-idBytes:]
 }

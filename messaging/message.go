@@ -80,9 +80,9 @@ func (m *Message) Validate() error {
 	case m.OrderingKey != "" && m.HighPriority:
 		return invalidf("HighPriority would let this message overtake others of its OrderingKey; set only one of them")
 	}
-	for i, text := range &[...]*string{&m.ID, &m.Key, &m.OrderingKey, &m.ContentType, &m.ContentEncoding, &m.CorrelationID, &m.AppID} {
-		if *text != "" && !fits(*text, driver.MaxShortBytes) {
-			return textError(shortFields[i], *text, driver.MaxShortBytes)
+	for i, text := range [...]string{m.ID, m.Key, m.OrderingKey, m.ContentType, m.ContentEncoding, m.CorrelationID, m.AppID} {
+		if text != "" && !fits(text, driver.MaxShortBytes) {
+			return textError(shortFields[i], text, driver.MaxShortBytes)
 		}
 	}
 	return validateHeaders(m.Headers)
@@ -126,12 +126,12 @@ func textError(what, text string, limit int) error {
 }
 
 // store fills in dst, which is zero, with the stored form of a message that is published now.
-func (m *Message) store(dst *driver.Message, now time.Time, ids *idMaker) {
+func (m *Message) store(dst *driver.Message, now time.Time) {
 	dst.ID, dst.Key, dst.OrderingKey, dst.Headers, dst.Body = m.ID, m.Key, m.OrderingKey, m.Headers, m.Body
 	dst.ContentType, dst.ContentEncoding, dst.CorrelationID, dst.AppID = m.ContentType, m.ContentEncoding, m.CorrelationID, m.AppID
 	dst.HighPriority, dst.PublishedAt = m.HighPriority, now
 	if m.ID == "" {
-		dst.ID = ids.next(now)
+		dst.ID = newID(now)
 	}
 	if m.Delay > 0 {
 		dst.NotBefore = now.Add(m.Delay)

@@ -97,26 +97,17 @@ func refuse(msgs []Message, err error) error {
 	return &PublishError{results}
 }
 
-// A desk is the memory of a Publish, which later ones use again.
-type desk struct {
-	stored []driver.Message
-	ids    idMaker
-}
-
-var desks = sync.Pool{New: func() any { return new(desk) }}
+var storedPool = sync.Pool{New: func() any { return new([]driver.Message) }}
 
 func (b *Bus) publish(ctx context.Context, to *destination, msgs []Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}
-	d := desks.Get().(*desk)
-	if cap(d.stored) < len(msgs) {
-		d.stored = make([]driver.Message, len(msgs))
-	}
-	stored := d.stored[:len(msgs)]
+	pooled := storedPool.Get().(*[]driver.Message)
+	stored := slices.Grow((*pooled)[:0], len(msgs))[:len(msgs)]
 	now := time.Now()
 	for i := range msgs {
-		msgs[i].store(&stored[i], now, &d.ids)
+		msgs[i].store(&stored[i], now)
 	}
 	ctx, observed := b.telemetry.startSend(ctx, to.sends, stored, now)
 
@@ -139,7 +130,8 @@ func (b *Bus) publish(ctx context.Context, to *destination, msgs []Message) erro
 
 	observed.end(ctx, err)
 	clear(stored)
-	desks.Put(d)
+	*pooled = stored
+	storedPool.Put(pooled)
 	return err
 }
 

@@ -153,7 +153,7 @@ type lazy[T interface{ alive() bool }] struct {
 	current atomic.Pointer[attempt[T]]
 }
 
-type attempt[T any] struct {
+type attempt[T interface{ alive() bool }] struct {
 	done  chan struct{}
 	ended atomic.Bool // cheaper to test than done
 	value T
@@ -166,9 +166,14 @@ func (a *attempt[T]) end(value T, err error) {
 	close(a.done)
 }
 
+// usable reports whether the attempt, which may be nil, has opened something that still lives.
+func (a *attempt[T]) usable() bool {
+	return a != nil && a.ended.Load() && a.err == nil && a.value.alive()
+}
+
 // peek returns the value if it is open.
 func (z *lazy[T]) peek() (value T, ok bool) {
-	if a := z.current.Load(); a != nil && a.ended.Load() && a.err == nil && a.value.alive() {
+	if a := z.current.Load(); a.usable() {
 		return a.value, true
 	}
 	return value, false
@@ -178,7 +183,7 @@ func (z *lazy[T]) get(ctx context.Context, c *conn, open func() (T, error)) (T, 
 	var none T
 	a := z.current.Load()
 	if a == nil || a.ended.Load() {
-		if a != nil && a.err == nil && a.value.alive() {
+		if a.usable() {
 			return a.value, nil
 		}
 		next := &attempt[T]{done: make(chan struct{})}
